@@ -1,0 +1,91 @@
+"""pytest --cuda-init-guard: fails the run if CUDA is touched before the first test.
+
+PYTEST_DONT_REWRITE
+"""
+
+import os
+import shlex
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+import cuda_init_guard
+from cuda_init_guard._settings import OPTIONS, Settings, SetupError, load, parse
+
+_PREFIX = "--cuda-init-guard"
+_GATE = "cuda-init-guard-gate"
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    add = parser.getgroup("cuda-init-guard").addoption
+    add(_PREFIX, action="store_true", help="fail if CUDA is touched before the first test")
+    add(f"{_PREFIX}-update-baseline", action="store_true", help="accept today's findings")
+    for name, (_, placeholder, words) in OPTIONS.items():
+        action = "append" if name == "allow" else "store"
+        add(f"{_PREFIX}-{name}", action=action, metavar=placeholder, help=words)
+    # Named in a conftest.py's `pytest_plugins`, this plugin has missed the hook below.
+    files = [getattr(plugin, "__file__", None) or "" for plugin in pluginmanager.get_plugins()]
+    if any(os.path.basename(file) == "conftest.py" for file in files):
+        config = pluginmanager.get_plugin("pytestconfig")
+        assert isinstance(config, pytest.Config)
+        added = [*config.getini("addopts"), *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))]
+        _arm(config, parser.parse_known_args([*added, *config.invocation_params.args]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # sys.argv lacks the flag under PYTEST_ADDOPTS, and in xdist's workers.
+    _arm(early_config, early_config.known_args_namespace)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "no_cuda_init: fail this test if it touches CUDA")
+    _arm(config, config.option)
+
+
+def _settings(options: object) -> Settings:
+    flags = {
+        name: getattr(options, f"cuda_init_guard_{name}".replace("-", "_"), None)
+        for name in OPTIONS
+    }
+    return load(parse(flags, lambda name: f"{_PREFIX}-{name}"))
+
+
+def _arm(config: pytest.Config, options: object) -> None:
+    if getattr(options, "cuda_init_guard", False) and not config.pluginmanager.has_plugin(_GATE):
+        from pytest_cuda_init_guard._gate import Gate
+
+        updating = getattr(options, "cuda_init_guard_update_baseline", False)
+        try:
+            config.pluginmanager.register(Gate(config, _settings(options), updating), _GATE)
+        except SetupError as error:
+            raise pytest.UsageError(f"cuda-init-guard: {error}") from None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    if not item.get_closest_marker("no_cuda_init"):
+        return (yield)
+    try:
+        with cuda_init_guard.forbid():
+            return (yield)
+    except cuda_init_guard.EarlyCudaInitError as error:
+        message = f"this test is marked no_cuda_init\n{error}"
+    pytest.fail(message, pytrace=False)
+
+
+@pytest.fixture
+def assert_clean_import(pytestconfig: pytest.Config) -> Callable[..., None]:
+    """`assert_clean_import("mypkg")` fails if that import touches CUDA in a fresh interpreter."""
+    from cuda_init_guard._check.api import check_import
+    from cuda_init_guard._report import text
+
+    def assert_clean(module: str, **settings: Any) -> None:
+        __tracebackhide__ = True
+        report = check_import(module, settings, _settings(pytestconfig.option))
+        if report.failing:
+            pytest.fail(text.render(report, text.PLAIN), pytrace=False)
+
+    return assert_clean

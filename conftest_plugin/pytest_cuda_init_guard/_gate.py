@@ -1,0 +1,111 @@
+"""The hooks that run only under --cuda-init-guard."""
+
+import os
+import sys
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+import cuda_init_guard
+from cuda_init_guard import _launch, _policy, _report
+from cuda_init_guard._ending import session_report
+from cuda_init_guard._model import Report
+from cuda_init_guard._report import text
+from cuda_init_guard._session import Run, Session
+from cuda_init_guard._settings import Settings, SetupError
+
+# Only xdist's workers join the run. A subprocess that a test starts is that test's business.
+_WORKER_VARIABLE = "_CUDA_INIT_GUARD_PYTEST_RUN"
+_PASSING = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Gate:
+    def __init__(self, config: pytest.Config, settings: Settings, updating: bool) -> None:
+        _policy.check_baseline(settings, updating)
+        if settings.journal:
+            _launch.check_journal_folder(settings.journal)
+        self._config, self._updating = config, updating
+        self._settings = Settings({"mode": "fail"} | settings.given)
+        self._until_first_test = "until" not in settings.given
+        self._workers = 0
+        self._report: Report | None = None
+        self._rendered = ""
+        self._session = self._arm()
+
+    def _arm(self) -> Session:
+        watching = Settings({"until": "ready"} | self._settings.given)
+        if self._updating:
+            watching = watching.changed(baseline=None, mode="warn")
+        controllers = Run.from_text(os.environ.pop(_WORKER_VARIABLE, ""))
+        if session := cuda_init_guard._armed:  # By CUDA_INIT_GUARD, or by `run`.
+            kept = {name: session.settings.given.get(name) for name in ("output", "format")}
+            session.configure(watching.changed(**kept))
+        else:
+            run = controllers or Run.new("quiet")
+            session = Session(
+                watching.changed(journal=watching.journal or run.scratch), run
+            ).start()
+            self._config.add_cleanup(session.close)
+        session.journal.start()
+        if self._until_first_test:
+            session.wake().window.label = "before the first test"
+        return session
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[object]) -> None:
+        self._workers = len(specs)
+        self._session.export({_WORKER_VARIABLE: str(self._session.run)})
+
+    # A wrapper, so that it runs before pytest-forked forks and before xdist takes the loop over.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        if self._until_first_test or self._workers:
+            self._session.wake().window.close()
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._session.wake().finish()
+        if hasattr(self._config, "workerinput"):
+            return
+        self._report = report = session_report(self._session)
+        if report.conditions["processes"] <= self._workers:
+            report.gaps.append("Some xdist workers left no journal. Are they on another machine?")
+        try:
+            if self._updating:
+                finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
+                _policy.update_baseline(report, self._settings, finished)
+            else:
+                _policy.judge(report, self._settings)
+            if self._settings.output or self._settings.format != "text":
+                self._rendered = _report.publish(report, self._settings)
+        except SetupError as error:
+            report.gaps.append(str(error))
+        if report.status and self._settings.mode != "warn":
+            self._tell_junit(report)
+            if session.exitstatus in _PASSING:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _tell_junit(self, report: Report) -> None:
+        """Goes to the XML writer alone, so that the counts of real tests stay right."""
+        failures = [
+            (f"{f.rule}[{f.fingerprint}]", text.block(f, text.PLAIN)) for f in report.failing
+        ]
+        failures += [(f"not-checked[{place}]", gap) for place, gap in enumerate(report.gaps)]
+        plugins: set[Any] = self._config.pluginmanager.get_plugins()
+        for writer in (plugin for plugin in plugins if type(plugin).__name__ == "LogXML"):
+            for name, words in failures:
+                node, place = f"cuda-init-guard::{name}", ("cuda-init-guard", None, name)
+                failed = pytest.TestReport(node, place, {}, "failed", words, "call")
+                writer.pytest_runtest_logreport(failed)
+                ended = pytest.TestReport(node, place, {}, "passed", None, "teardown")
+                writer.pytest_runtest_logreport(ended)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if report := self._report:
+            style = text.Style.of(sys.stdout, verbose=self._config.option.verbose > 1)
+            terminalreporter.section("cuda-init-guard", red=bool(report.status))
+            terminalreporter.write(text.render(report, style) + self._rendered)
+            if report.status and self._settings.mode != "warn":
+                terminalreporter.line("cuda-init-guard fails this run", red=True, bold=True)

@@ -1,0 +1,140 @@
+"""Names the import that touched CUDA before your engine was ready.
+
+PYTEST_DONT_REWRITE: the start-up hook imports this package before pytest can.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # Importing `typing` would cost more than the whole start-up hook.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, TypeVar
+
+    from cuda_init_guard import stateless
+    from cuda_init_guard._model import Finding
+    from cuda_init_guard._session import Session
+
+    _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+__version__ = "0.1.0"
+__all__ = [
+    "EarlyCudaInitError",
+    "Finding",
+    "allowed",
+    "check_import",
+    "findings",
+    "forbid",
+    "install",
+    "ready",
+    "stateless",
+    "uninstall",
+]
+
+_armed: Session | None = None
+
+
+class EarlyCudaInitError(RuntimeError):
+    """Raised for a finding in `raise` mode and inside `forbid()`."""
+
+
+def install(**settings: Any) -> None:
+    """Arm the guard here and in child processes. A second call changes the given settings.
+
+    Raises ValueError for an unknown setting or value.
+    """
+    from cuda_init_guard._startup import install
+
+    install(settings)
+
+
+def uninstall() -> None:
+    """Take every hook off and forget the findings."""
+    if _armed:
+        _armed.close()
+
+
+def ready() -> None:
+    """Declare that the engine may use CUDA from here on."""
+    if _armed:
+        _armed.wake().window.close()
+
+
+def findings() -> list[Finding]:
+    """What this process has found so far, accepted findings included."""
+    if not _armed:
+        return []
+    guard = _armed.wake()
+    guard.probe()
+    return guard.recorder.findings()
+
+
+def forbid() -> _Scope:
+    """Raise EarlyCudaInitError for any touch inside this block or function.
+
+    It works whether or not the guard is armed.
+    """
+    return _Scope(None)
+
+
+def allowed(reason: str) -> _Scope:
+    """Accept the touches inside this block or function. Reports keep them, with the reason."""
+    if not isinstance(reason, str):
+        raise TypeError('allowed() takes a reason, as in @allowed("picks a kernel")')
+    return _Scope(reason)
+
+
+def check_import(module: str, **settings: Any) -> list[Finding]:
+    """Import `module` in a fresh interpreter and return the findings.
+
+    Raises RuntimeError, with the cause, if the import could not be checked.
+    """
+    from cuda_init_guard._check.api import check_import
+
+    return check_import(module, settings).findings
+
+
+def load_ipython_extension(_shell: object) -> None:
+    """For `%load_ext cuda_init_guard`."""
+    install()
+
+
+def unload_ipython_extension(_shell: object) -> None:
+    """For `%unload_ext cuda_init_guard`."""
+    uninstall()
+
+
+class _Scope:
+    """`allowed(reason)`, or `forbid()` where the reason is None."""
+
+    def __init__(self, reason: str | None) -> None:
+        self._reason = reason
+        self._exits: list[Callable[[BaseException | None], None] | None] = []
+
+    def __enter__(self) -> None:
+        if _armed or self._reason is None:
+            from cuda_init_guard._startup import enter_scope
+
+            self._exits.append(enter_scope(self._reason))
+        else:
+            self._exits.append(None)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if leave := self._exits.pop():
+            leave(error)
+
+    def __call__(self, function: _Function) -> _Function:
+        from cuda_init_guard._decorate import within
+
+        return within(lambda: _Scope(self._reason), function)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Finding":
+        from cuda_init_guard._model import Finding
+
+        return Finding
+    if name == "stateless":
+        from importlib import import_module
+
+        return import_module("cuda_init_guard.stateless")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,6 @@
+import sys
+
+from cuda_init_guard._cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+"""From raw stacks to a finding: the culprit, the entry, the trigger and the chain between them."""
+
+import linecache
+import os
+import sys
+from itertools import groupby, takewhile
+
+from cuda_init_guard._distributions import distribution_of
+from cuda_init_guard._frames import (
+    GUARD,
+    LIBRARY,
+    STDLIB,
+    TORCH,
+    USER,
+    Frame,
+    Stack,
+    culprit_index,
+    is_import_machinery,
+    origin,
+    package_of,
+    split_installed,
+)
+from cuda_init_guard._model import Finding, Site
+from cuda_init_guard._rules import Incident, Touch
+
+# These keep a record well under the journal's limit, whatever the recursion depth.
+_OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
+# NVML's bindings raise on their caller's behalf.
+_SEE_THROUGH = {"import-needs-device": ("pynvml",)}
+
+
+class Blame:
+    def __init__(self, start_folder: str, checked_packages: tuple[str, ...] = ()) -> None:
+        self._start_folder = os.path.join(start_folder, "")
+        self._checked_packages = checked_packages
+
+    def finding(self, incident: Incident, torch: str | None) -> Finding:
+        touch, stack = incident.touch, incident.touch.stack
+        culprit = culprit_index(stack, _SEE_THROUGH.get(incident.rule, ()))
+        own = [index for index in range(culprit + 1) if self._is_own(stack[index])]
+        return Finding(
+            rule=incident.rule,
+            level=incident.level,
+            call=_public_name(touch),
+            effects=list(touch.effects),
+            first=touch.first,
+            culprit=self._site(stack[culprit]),
+            entry=self._site(stack[own[-1]]) if own else None,
+            trigger=self._culprit(incident.trigger),
+            use=self._culprit(_own_part_of_use(incident)),
+            chain=[self._site(stack[index]) for index in _chain(stack, culprit, own)[-50:]],
+            stack=self._whole(stack),
+            trigger_stack=self._whole(incident.trigger or []),
+            changes=incident.changes,
+            detail=incident.detail,
+            torch=torch,
+        )
+
+    def _is_own(self, frame: Frame) -> bool:
+        checked = any(f"{frame[3]}.".startswith(f"{name}.") for name in self._checked_packages)
+        return origin(frame) == USER or (checked and origin(frame) != STDLIB)
+
+    def _culprit(self, stack: Stack | None) -> Site | None:
+        return self._site(stack[culprit_index(stack)]) if stack else None
+
+    def _whole(self, stack: Stack) -> list[Site]:
+        kept = stack[:_OUTER_FRAMES] + stack[_OUTER_FRAMES:][-_INNER_FRAMES:]
+        return [self._site(frame, with_source=False) for frame in kept if origin(frame) != GUARD]
+
+    def _site(self, frame: Frame, with_source: bool = True) -> Site:
+        file, line, function, module = frame
+        source = linecache.getline(file, line).strip()[:_SOURCE_LENGTH] if with_source else ""
+        if cell := _notebook_cell(file):
+            file = path = cell
+        else:
+            file = file if file.startswith("<") else os.path.join(self._start_folder, file)
+            file = os.path.normpath(file)
+            path = split_installed(file)[1] or file.removeprefix(self._start_folder)
+        name, version = distribution_of(file)
+        return Site(file, line, function, module, name, version, source, path, origin(frame))
+
+
+def _own_part_of_use(incident: Incident) -> Stack | None:
+    """A forked child starts out with its parent's frames, which did not make the call."""
+    if not incident.use:
+        return None
+    stack = incident.use.stack
+    if incident.rule != "fork-after-init":
+        return stack
+    shared = takewhile(
+        lambda pair: pair[0] == pair[1], zip(stack, incident.trigger or [], strict=False)
+    )
+    return stack[len(list(shared)) :] or stack
+
+
+def _chain(stack: Stack, culprit: int, own: list[int]) -> list[int]:
+    """One hop for each package, from the user's code (or else the first import) to the call."""
+    imports = (index for index, frame in enumerate(stack) if is_import_machinery(frame))
+    start = own[0] if own else min(next(imports, culprit), culprit)
+    shown = [i for i in range(start, len(stack)) if origin(stack[i]) in (USER, LIBRARY, TORCH)]
+    # Below the culprit, torch's frames matter only where an import of torch's own made the call.
+    if not any(index > culprit and stack[index][2] == "<module>" for index in shown):
+        shown = [index for index in shown if index <= culprit]
+    hops = [max(run) for _, run in groupby(shown, lambda index: package_of(stack[index][3]))]
+    return sorted({*hops, culprit, *own[-1:]})
+
+
+def _public_name(touch: Touch) -> str:
+    """`torch.cuda.get_rng_state`, where the watched call is a private one inside it."""
+    package, _, private = touch.call.rpartition(".")
+    name = touch.call
+    for _, _, function, module in reversed(touch.stack if private.startswith("_") else []):
+        if not f"{module}.".startswith(f"{package}."):
+            break
+        if function[0] not in "_<":
+            name = f"{package}.{function}"
+    return name
+
+
+def _notebook_cell(file: str) -> str:
+    """IPython's own name for a cell, such as `Cell In[3]`."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    name_of = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
+    return " ".join(name_of(file) or ()) if name_of else ""

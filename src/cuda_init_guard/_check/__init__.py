@@ -1,0 +1,1 @@
+"""Checking imports, each in a process of its own."""

@@ -1,0 +1,64 @@
+"""The `cuda-init-guard` command. Each subcommand is a file with `configure` and `execute`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import cuda_init_guard
+from cuda_init_guard._report.text import printable
+from cuda_init_guard._settings import SetupError, unknown
+
+_COMMANDS = {
+    "check": "import modules, each in a fresh interpreter",
+    "run": "run a command, and watch its whole process tree",
+    "report": "merge journals from any number of processes and hosts",
+    "doctor": "explain why this environment finds no GPU, or cannot be watched",
+}
+_EXIT_STATUSES = "exit status: 0 checked and nothing fails, 1 findings, 2 could not check"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    cuda_init_guard.uninstall()  # CUDA_INIT_GUARD may have armed this process too.
+    try:
+        options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        if options.command != "run":  # Unwinding ends the processes that a check started.
+            signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+        return int(import_module(f"{__name__}.{options.command}").execute(options))
+    except (SetupError, OSError) as error:
+        lines = map(printable, str(error).splitlines())
+        print("cuda-init-guard:", "\n  | ".join(lines), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="cuda-init-guard",
+        description="Names the import that touched CUDA before your engine was ready.",
+        epilog=_EXIT_STATUSES,
+    )
+    version = f"%(prog)s {cuda_init_guard.__version__}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(
+            name, help=words, description=words, epilog=_EXIT_STATUSES, allow_abbrev=False
+        )
+        for name, words in _COMMANDS.items()
+    }
+    if not arguments or arguments[0].startswith("-"):
+        parser.parse_args(arguments[:1])  # Prints help, the version or an error, and exits.
+    if (name := arguments[0]) not in parsers:
+        raise unknown("command", name, parsers)
+    command = parsers[name]
+    import_module(f"{__name__}.{name}").configure(command)
+    parse = command.parse_known_args if name == "run" else command.parse_known_intermixed_args
+    options, extra = parse(arguments[1:])
+    if extra:
+        flags = [flag for flag in command._option_string_actions if flag.startswith("--")]
+        raise unknown("option", extra[0].partition("=")[0], flags)
+    options.command = name
+    return options

@@ -1,0 +1,76 @@
+"""`cuda-init-guard check`."""
+
+import argparse
+import os
+import sys
+
+from cuda_init_guard import stateless
+from cuda_init_guard._check import modules, passes, remedies
+from cuda_init_guard._check.api import module_name
+from cuda_init_guard._check.jobs import Job
+from cuda_init_guard._cli import common
+from cuda_init_guard._report.text import printable
+from cuda_init_guard._settings import SetupError
+
+_MOST_WORKERS = 8  # Each holds a copy of torch.
+_LONGEST_TIMEOUT = 86400
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("modules", nargs="*", metavar="MODULE")
+    add("-c", dest="code", metavar="CODE", action="append", default=[], help="check this code")
+    add("-r", "--recursive", action="store_true", help="check each submodule on its own")
+    add("--exclude", metavar="GLOB", action="append", default=[], help="skip these submodules")
+    add("-j", "--jobs", type=int, metavar="N", help="imports at a time (default: cores, up to 8)")
+    add("--timeout", type=float, default=passes.TIMEOUT, metavar="SECONDS", help="for each import")
+    add("--also-without-devices", action="store_true", help="import again with no GPU visible")
+    add("--suggest", action="store_true", help="try remedies, and print a reproducer")
+    common.add_settings(parser, without=["mode"])
+
+
+def execute(options: argparse.Namespace) -> int:
+    settings = common.load_settings(options)
+    jobs = _jobs(options)
+    if not 0 < options.timeout <= _LONGEST_TIMEOUT:
+        raise SetupError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
+    if options.jobs is not None and options.jobs < 1:
+        raise SetupError("--jobs must be at least 1")
+    if options.also_without_devices and not (settings.cards or stateless.is_available()):
+        raise SetupError(
+            "--also-without-devices needs a GPU to compare with: add --simulate-gpus 1"
+        )
+    workers = options.jobs or min(os.cpu_count() or 1, _MOST_WORKERS)
+    # A fork has torch loaded already, which would hide what torch's own modules do.
+    fork = options.recursive and "torch" not in jobs[0].packages
+    with passes.runner_for(settings, options.timeout, workers, fork, _show_progress) as runner:
+        outcomes = passes.import_all(runner, jobs)
+        extra = passes.without_devices(runner, outcomes) if options.also_without_devices else []
+        report = passes.gather([*outcomes, *extra], settings)
+        report.conditions["imports"] = len(jobs)
+        common.decide(report, settings, options)
+        if options.suggest:
+            remedies.suggest(runner, outcomes, report, settings)
+    return common.deliver(report, settings, options)
+
+
+def _jobs(options: argparse.Namespace) -> list[Job]:
+    names = [module_name(name) for name in options.modules]
+    packages = sorted({name.partition(".")[0] for name in names})
+    if options.exclude and not options.recursive:
+        raise SetupError("--exclude needs --recursive")
+    if options.recursive:
+        names = [module for name in names for module in modules.walk(name, options.exclude)]
+    jobs = [Job(name, packages=packages) for name in dict.fromkeys(names)]
+    jobs += [Job(code=code, packages=packages) for code in options.code if code.strip()]
+    if not jobs:
+        cause = "every module is excluded" if options.modules else "name a MODULE, or give -c CODE"
+        raise SetupError(f"nothing to check: {cause}")
+    return jobs
+
+
+def _show_progress(done: int, total: int, module: str) -> None:
+    if total > 1 and sys.stderr.isatty():
+        erase = "\r\x1b[K" if done == total else ""
+        sys.stderr.write(f"\r\x1b[Kchecked {done}/{total} {printable(module)[:60]}{erase}")
+        sys.stderr.flush()

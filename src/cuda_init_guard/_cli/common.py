@@ -1,0 +1,57 @@
+"""What the subcommands share: flags for settings, and the way from a report to an exit status."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+
+from cuda_init_guard import _policy, _report, _settings
+from cuda_init_guard._model import Report
+from cuda_init_guard._report import text
+from cuda_init_guard._settings import OPTIONS, Settings
+
+
+def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -> None:
+    for name, (_, placeholder, words) in OPTIONS.items():
+        if name not in without:
+            action = "append" if name == "allow" else "store"
+            parser.add_argument(f"--{name}", action=action, metavar=placeholder, help=words)
+    parser.add_argument(
+        "--update-baseline", action="store_true", help="accept today's findings into the baseline"
+    )
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show whole stacks and accepted findings"
+    )
+
+
+def load_settings(options: argparse.Namespace) -> Settings:
+    flags = {name: getattr(options, name.replace("-", "_"), None) for name in OPTIONS}
+    settings = _settings.load(_settings.parse(flags, lambda name: f"--{name}"))
+    _policy.check_baseline(settings, options.update_baseline)
+    return settings
+
+
+def decide(
+    report: Report, settings: Settings, options: argparse.Namespace, finished: bool = True
+) -> Report:
+    if options.update_baseline:
+        return _policy.update_baseline(report, settings, finished)
+    return _policy.judge(report, settings)
+
+
+def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> int:
+    try:
+        write(_report.publish(report, settings, verbose=options.verbose))
+    except _settings.SetupError:
+        sys.stderr.write(text.render(report, text.Style.of(sys.stderr)))  # Or it would be lost.
+        raise
+    if settings.output or settings.format != "text":  # The cause must reach the person too.
+        style = text.Style.of(sys.stderr)
+        for gap in report.gaps:
+            print(style.line(f"cuda-init-guard: {gap.splitlines()[0]}"), file=sys.stderr)
+    return report.status
+
+
+def write(output: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(output.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()

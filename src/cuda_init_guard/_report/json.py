@@ -1,0 +1,45 @@
+"""The report for programs."""
+
+import json
+from typing import Any
+
+from cuda_init_guard._model import Finding, Report, Site
+from cuda_init_guard._report import advice
+
+SCHEMA = 1
+_SITE_FIELDS = ("file", "line", "function", "module", "distribution", "version", "source")
+_PLAIN_FIELDS = ("rule", "level", "call", "effects", "first", "count", "allowed", "fingerprint")
+
+
+def render(report: Report) -> str:
+    unused = [f"No longer matches: {entry}" for entry in report.unused]
+    document = {
+        "schema": SCHEMA,
+        "conditions": report.conditions,
+        "complete": not report.gaps,
+        "notes": report.gaps + report.notes + unused,
+        "findings": [_finding(finding) for finding in report.findings],
+        "unused": report.unused,
+        "remedies": [remedy._asdict() for remedy in report.remedies],
+        "reproducer": report.reproducer or None,
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _site(site: Site | None) -> dict[str, Any] | None:
+    return {name: getattr(site, name) for name in _SITE_FIELDS} if site else None
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        **{name: getattr(finding, name) for name in _PLAIN_FIELDS},
+        "reason": finding.reason,
+        "message": advice.headline(finding),
+        "harm": advice.harm(finding),
+        "fix": advice.fix(finding),
+        **{name: _site(getattr(finding, name)) for name in ("culprit", "entry", "trigger", "use")},
+        "changes": [{"variable": v, "old": old, "new": new} for v, old, new in finding.changes],
+        "chain": [_site(site) for site in finding.chain],
+        "stack": [_site(site) for site in finding.stack],
+        "processes": [process._asdict() for process in finding.processes],
+    }

@@ -1,0 +1,1 @@
+"""Everything that patches the watched process."""

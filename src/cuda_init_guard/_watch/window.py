@@ -1,0 +1,155 @@
+"""Decides whether a touch is early, for each form of `until`."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+
+from cuda_init_guard._frames import MAIN_MODULES, capture, is_import_machinery, is_importing
+from cuda_init_guard._watch.imports import namespace_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+    from cuda_init_guard._frames import Stack
+    from cuda_init_guard._watch.imports import ImportWatch
+
+
+class Window:
+    def __init__(self, imports: ImportWatch, closing: Callable[[], None]) -> None:
+        self.open = True
+        self.until = "imports"
+        self.label = ""  # Words for the window's end, where `until` does not give them.
+        self._imports = imports
+        self._closing = closing
+        self._inherited: Stack = []
+        self._module, self._path = "", [""]
+        self._unhook: Callable[[], None] | None = None
+
+    def aim(self, until: str) -> None:
+        if until != self.until:
+            self.release()
+            self.until = until
+            module, _, function = until.partition(":")
+            self._module, self._path = module if function else "", function.split(".")
+        self.hook_target()
+
+    @property
+    def when(self) -> str:
+        words = {"imports": "during an import", "ready": "before ready()"}
+        return self.label or words.get(self.until, f"before {self.until}")
+
+    def is_early(self, stack: Stack) -> bool:
+        if not self.open or self.until != "imports":
+            return self.open
+        depth = len(self._inherited)
+        if is_importing(stack[depth:] if stack[:depth] == self._inherited else stack):
+            return True
+        # A thread that an import started, and may be waiting for, is part of that import.
+        me = get_ident()
+        return any(
+            is_importing(capture(frame))
+            for thread, older in self._imports.under_way.copy().items()
+            if me not in older and (frame := sys._current_frames().get(thread))
+        )
+
+    def forked(self) -> None:
+        """A child that an import forks to ask its question safely is not part of the import."""
+        stack = capture() if self.open else []
+        depths = [depth for depth, frame in enumerate(stack, 1) if is_import_machinery(frame)]
+        self._inherited = stack[: max(depths, default=0)]
+
+    def close(self) -> None:
+        if self.open:
+            self.release()
+            self._closing()
+
+    def release(self) -> None:
+        unhook, self._unhook = self._unhook, None
+        if unhook:
+            unhook()
+
+    def notice(self, stack: Stack) -> None:
+        """Catches a target that runs before its own module has finished loading."""
+        if self._module and self.open:
+            self.hook_target()
+            if self._unhook and any(frame[2:] == (self._module, self._path[-1]) for frame in stack):
+                self._close_if_running()
+
+    def _close_if_running(self) -> None:
+        function = self._resolve()[2]
+        code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not code:
+            frame = frame.f_back
+        if frame:
+            self.close()
+
+    def hook_target(self) -> None:
+        """Hooks the function that `until` names, if it exists by now. Never imports it."""
+        if not self._module or not self.open or self._unhook:
+            return
+        if self._module == "__main__":
+            self._profile_main()
+        elif (target := self._resolve())[2]:
+            self._wrap(*target)
+
+    def _resolve(self) -> tuple[Any, str, Any]:
+        """(owner, name, function), without running a `__getattr__` or a descriptor."""
+        owner: Any = None
+        value: Any = sys.modules.get(self._module)
+        name = ""
+        for name in self._path:
+            owner, value = value, _static_attribute(value, name)
+        if isinstance(value, type):
+            owner, name, value = value, "__init__", _static_attribute(value, "__init__")
+        function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        return owner, name, function if callable(function) else None
+
+    def _wrap(self, owner: Any, name: str, function: Any) -> None:
+        from contextlib import nullcontext
+
+        from cuda_init_guard._decorate import within
+
+        def entered() -> nullcontext[None]:
+            self.close()
+            return nullcontext()
+
+        found = _static_attribute(owner, name)
+        inherited = name not in vars(owner)
+        wrapper = within(entered, function)
+        replacement = wrapper if found is function else type(found)(wrapper)
+
+        def unhook() -> None:
+            if vars(owner).get(name) is replacement:
+                delattr(owner, name) if inherited else setattr(owner, name, found)
+
+        self._unhook = unhook
+        setattr(owner, name, replacement)
+
+    def _profile_main(self) -> None:
+        """No import ends between a script's `def` and its call, so there is no time to wrap it."""
+        name, qualified = self._path[-1], ".".join(self._path)
+
+        def profile(frame: FrameType, event: str, _argument: object) -> None:
+            code = frame.f_code
+            if event == "call" and code.co_name in (name, "__init__") and code.co_flags & 1:
+                # Flag 1 tells a function from a class body. Python 3.10 has no co_qualname.
+                actual = getattr(code, "co_qualname", qualified)
+                in_main = frame.f_globals.get("__name__") in MAIN_MODULES
+                wanted = (qualified, f"{qualified}.__init__")
+                if in_main and actual in wanted and (code.co_name == name or actual != qualified):
+                    self.close()
+
+        previous = sys.getprofile()
+        self._unhook = lambda: sys.setprofile(previous) if sys.getprofile() is profile else None
+        sys.setprofile(profile)
+
+
+def _static_attribute(owner: object, name: str) -> Any:
+    if isinstance(owner, type):
+        return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
+    return namespace_of(owner).get(name)
