@@ -1,16 +1,20 @@
 """pytest --cuda-init-guard: fails the run if CUDA is touched before the first test.
 
+Every pytest run loads this file, on an old pytest too. So hooks that wrap tests live in other
+files, which load only when they are wanted.
+
 PYTEST_DONT_REWRITE
 """
 
+from __future__ import annotations
+
 import os
 import shlex
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
-import cuda_init_guard
 from cuda_init_guard._settings import OPTIONS, Settings, SetupError, load, parse
 
 _PREFIX = "--cuda-init-guard"
@@ -64,16 +68,9 @@ def _arm(config: pytest.Config, options: object) -> None:
             raise pytest.UsageError(f"cuda-init-guard: {error}") from None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    if not item.get_closest_marker("no_cuda_init"):
-        return (yield)
-    try:
-        with cuda_init_guard.forbid():
-            return (yield)
-    except cuda_init_guard.EarlyCudaInitError as error:
-        message = f"this test is marked no_cuda_init\n{error}"
-    pytest.fail(message, pytrace=False)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(item.get_closest_marker("no_cuda_init") for item in session.items):
+        session.config.pluginmanager.import_plugin(f"{__name__}._marker")
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ class Gate:
         self._settings = Settings({"mode": "fail"} | settings.given)
         self._until_first_test = "until" not in settings.given
         self._workers = 0
+        self._uncollected: dict[str, None] = {}
         self._report: Report | None = None
         self._rendered = ""
         self._session = self._arm()
@@ -57,6 +58,10 @@ class Gate:
         self._workers = len(specs)
         self._session.export({_WORKER_VARIABLE: str(self._session.run)})
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._uncollected[report.nodeid] = None
+
     # A wrapper, so that it runs before pytest-forked forks and before xdist takes the loop over.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -72,6 +77,8 @@ class Gate:
         self._report = report = session_report(self._session)
         if report.conditions["processes"] <= self._workers:
             report.gaps.append("Some xdist workers left no journal. Are they on another machine?")
+        if self._uncollected:
+            report.gaps.append(f"pytest could not collect {', '.join(self._uncollected)}.")
         try:
             if self._updating:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)

@@ -27,6 +27,8 @@ from cuda_init_guard._rules import Incident, Touch
 _OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
 # NVML's bindings raise on their caller's behalf.
 _SEE_THROUGH = {"import-needs-device": ("pynvml",)}
+# `%env` in a notebook is the cell's own write.
+_MAGICS = ("IPython.core.interactiveshell", "IPython.core.magics.osm")
 
 
 class Blame:
@@ -37,7 +39,8 @@ class Blame:
     def finding(self, incident: Incident, torch: str | None) -> Finding:
         touch, stack = incident.touch, incident.touch.stack
         culprit = culprit_index(stack, _SEE_THROUGH.get(incident.rule, ()))
-        own = [index for index in range(culprit + 1) if self._is_own(stack[index])]
+        first = min(_bootstrap_frames(stack), culprit)
+        own = [index for index in range(first, culprit + 1) if self._is_own(stack[index])]
         return Finding(
             rule=incident.rule,
             level=incident.level,
@@ -61,7 +64,7 @@ class Blame:
         return origin(frame) == USER or (checked and origin(frame) != STDLIB)
 
     def _culprit(self, stack: Stack | None) -> Site | None:
-        return self._site(stack[culprit_index(stack)]) if stack else None
+        return self._site(stack[culprit_index(stack, _MAGICS)]) if stack else None
 
     def _whole(self, stack: Stack) -> list[Site]:
         kept = stack[:_OUTER_FRAMES] + stack[_OUTER_FRAMES:][-_INNER_FRAMES:]
@@ -78,6 +81,12 @@ class Blame:
             path = split_installed(file)[1] or file.removeprefix(self._start_folder)
         name, version = distribution_of(file)
         return Site(file, line, function, module, name, version, source, path, origin(frame))
+
+
+def _bootstrap_frames(stack: Stack) -> int:
+    """xdist and multiprocessing start workers with `python -c`, whose code is not the user's."""
+    count = len(list(takewhile(lambda frame: frame[0] == "<string>", stack)))
+    return 0 if any(map(is_import_machinery, stack[count : count + 1])) else count
 
 
 def _own_part_of_use(incident: Incident) -> Stack | None:

@@ -108,7 +108,7 @@ class Reader:
         return host, pid
 
     def _read_process(self, lines: Iterator[bytes], path: str, host: str, pid: int) -> None:
-        findings: list[tuple[int, Finding]] = []
+        findings: dict[int, Finding] = {}  # A later record replaces an earlier one of its id.
         counts: dict[int, int] = {}
         rank = None
         try:
@@ -121,7 +121,7 @@ class Reader:
                 try:
                     record = self._decode(line)
                     if "finding" in record:
-                        findings.append((int(record["id"]), record["finding"]))
+                        findings[int(record["id"])] = record["finding"]
                     elif "count" in record:
                         counts[int(record["id"])] = int(record["count"])
                     elif "conditions" in record:
@@ -136,7 +136,7 @@ class Reader:
                 except _MALFORMED:
                     self._torn(path, number)
         finally:
-            for key, finding in findings:
+            for key, finding in findings.items():
                 self._merger.add(finding, Process(host, pid, rank), counts.get(key, 1))
 
     def _torn(self, path: str, number: int) -> None:

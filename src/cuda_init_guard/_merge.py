@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from cuda_init_guard._model import Finding, Process
-from cuda_init_guard._rules import EFFECTS
+from cuda_init_guard._rules import combined
 
 
 class Merger:
@@ -26,7 +26,7 @@ class Merger:
         known.count += count
         known.first |= finding.first
         if known.effects != finding.effects:
-            known.effects = [e for e in EFFECTS if e in known.effects or e in finding.effects]
+            known.effects = combined(known.effects, finding.effects)
 
     def _key(self, finding: Finding, host: str) -> tuple[object, ...]:
         """Hosts may keep one file under different paths; on one host, two paths are two files."""

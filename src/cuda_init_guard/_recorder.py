@@ -9,6 +9,7 @@ from itertools import count
 from cuda_init_guard import EarlyCudaInitError
 from cuda_init_guard._frames import culprit_index
 from cuda_init_guard._journal import error_stream, machine_gpus, say
+from cuda_init_guard._rules import combined
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -128,6 +129,9 @@ class Recorder:
             if entry is fresh:
                 self._journal(entry)
                 self._announce()
+        elif not set(incident.touch.effects) <= set(entry.finding.effects):
+            entry.finding.effects = combined(entry.finding.effects, incident.touch.effects)
+            self._journal(entry)
         entry.count += 1
         return entry
 

@@ -62,6 +62,10 @@ def only_counts(effects: Effects) -> bool:
     return set(effects) <= {READS_COUNT, CACHES_COUNT}
 
 
+def combined(some: Iterable[str], others: Iterable[str]) -> list[str]:
+    return sorted({*some, *others} & set(EFFECTS), key=EFFECTS.index)
+
+
 def early_rule(effects: Effects) -> str:
     return "early-device-count" if only_counts(effects) else "early-init"
 

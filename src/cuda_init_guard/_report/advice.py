@@ -26,6 +26,14 @@ _STATELESS = {
     "get_device_name": "device_name(0)",
 }
 
+_INTO_A_FUNCTION = "move {} into the function that needs it"
+# When a touch was made -> how to make it later.
+_DEFERRALS = {
+    "during an import": _INTO_A_FUNCTION,
+    "before the first test": _INTO_A_FUNCTION,
+    "inside forbid()": "move {} out of the block",
+}
+
 # A module in the stack of the fork -> how to start children safely there. The first match wins.
 _FORKERS = {
     "gunicorn": "drop gunicorn's --preload (preload_app), or move the call into a post_fork hook",
@@ -95,15 +103,14 @@ def harm(finding: Finding) -> str:
 
 def fix(finding: Finding) -> str:
     line = _line_to_move(finding)
-    defer = f"move {line} into the function that needs it"
     ways = {
-        "early-device-count": lambda: _fix_early(finding, defer),
-        "early-init": lambda: _fix_early(finding, defer),
+        "early-device-count": lambda: _fix_early(finding),
+        "early-init": lambda: _fix_early(finding),
         "stale-visible-devices": lambda: _fix_stale(finding, line),
         "fork-after-init": lambda: [f"run {line} after the fork", _fix_fork(finding)],
         "uncalled-probe": lambda: [f"call it: {finding.call}()"],
         "import-needs-device": lambda: [
-            defer,
+            _INTO_A_FUNCTION.format(line),
             "use cuda_init_guard.stateless.device_capability(0), which gives None with no GPU",
         ],
     }[finding.rule]()
@@ -129,7 +136,7 @@ def _line_to_move(finding: Finding) -> str:
     return site.location if site.line else f"the call in {site.location}"
 
 
-def _fix_early(finding: Finding, defer: str) -> list[str]:
+def _fix_early(finding: Finding) -> list[str]:
     upgrade = finding.rule == "early-device-count" and CACHES_COUNT in finding.effects
     if finding.culprit.origin == USER and _runs_in(finding, "_pytest") and _is_test(finding):
         return [
@@ -137,10 +144,8 @@ def _fix_early(finding: Finding, defer: str) -> list[str]:
             "pytest.mark.skipif(not cuda_init_guard.stateless.is_available(), reason=...)",
             f"move {finding.culprit.location} into a fixture",
         ]
-    if not finding.detail.startswith("during"):
-        line = _line_to_move(finding)
-        defer = f"run {line} only after the engine has started"
-        defer = f"move {line} out of the block" if "forbid" in finding.detail else defer
+    wording = _DEFERRALS.get(finding.detail, "run {} only after the engine has started")
+    defer = wording.format(_line_to_move(finding))
     unload = _FORKERS["gunicorn"] if _runs_in(finding, "gunicorn") else ""
     return [defer, _stateless(finding), "upgrade to torch 2.4" if upgrade else "", unload]
 
