@@ -1,0 +1,3 @@
+import torch
+
+FAST = torch.cuda.is_available()

@@ -1,0 +1,3 @@
+import kernels
+
+NAME = "tiny-flash" if kernels.FAST else "tiny"

@@ -1,0 +1,22 @@
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import HAS_GPU, Project  # noqa: E402
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("no_gpu") and HAS_GPU:
+        pytest.skip("tests what the guard says on a machine with no GPU")
+    if item.get_closest_marker("cpu_build"):
+        import torch
+
+        if torch.version.cuda:
+            pytest.skip("needs the CPU-only build of torch")

@@ -1,0 +1,124 @@
+"""The stand-in GPUs: how they are built, what they answer, and what they refuse."""
+
+import os
+import subprocess
+
+import pytest
+
+from support import CU_INIT, SIMULATED, simulator_variables
+
+DRIVER = """
+import ctypes, os
+driver = ctypes.CDLL("libcuda.so.1")
+def cards():
+    count, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    status = driver.cuDeviceGetCount(ctypes.byref(count))
+    return status, [driver.cuDeviceGetUuid(uuid, i) or uuid.raw[15] for i in range(count.value)]
+"""
+
+
+def uuid(card):
+    return f"GPU-51{card:02x}ca4d-0000-4000-8000-0000000000{card:02x}"
+
+
+@pytest.mark.parametrize(
+    ("listed", "cards"),
+    [
+        (None, [0, 1, 2, 3]),
+        ("2,0", [2, 0]),
+        ("0,2,-1,1", [0, 2]),
+        ("1,7,0", [1]),
+        ("1,x,0", [1]),
+        (f"{uuid(3)},{uuid(1)[:8]}", [3, 1]),
+        ("GPU-51", []),
+        ("", []),
+        ("-1", []),
+        ("1,1", []),
+    ],
+)
+def test_device_lists(project, listed, cards):
+    variables = simulator_variables("9.0,9.0,9.0,9.0")
+    variables |= {} if listed is None else {"CUDA_VISIBLE_DEVICES": listed}
+    result = project.python("-c", f"{DRIVER}print(driver.cuInit(0), cards()[1])", env=variables)
+    assert result.out == f"{0 if cards else 100} {cards}\n"
+
+
+def test_the_list_freezes_at_cuinit_and_a_forked_child_is_refused(project):
+    code = f"""{DRIVER}
+print(cards())
+os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+driver.cuInit(0)
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+print(driver.cuInit(0), cards(), flush=True)
+os.wait() if os.fork() else print(driver.cuInit(0), cards())
+"""
+    result = project.python("-c", code, env=simulator_variables("9.0,9.0"))
+    assert result.out == "(3, [])\n0 (0, [1])\n3 (3, [])\n"
+
+
+def test_concurrent_first_uses_build_it_safely_in_any_folder(project):
+    project.modules(backend=CU_INIT)
+    cache = project.folder / "a cache"
+    command = project.interpreter, "-m", "cuda_init_guard", "check", "backend", *SIMULATED
+    options = {"env": {"XDG_CACHE_HOME": str(cache)}, "stdout": subprocess.DEVNULL}
+    runs = [project.start(*command, **options) for _ in range(4)]
+    assert [run.wait() for run in runs] == [1] * 4
+    [built] = (cache / "cuda-init-guard").iterdir()
+    assert len(os.listdir(built)) == 4
+    assert project.call(*command, env={"XDG_CACHE_HOME": str(cache), "PATH": ""}).status == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [({"PATH": "/nowhere", "CC": ""}, "needs a C compiler"), ({"CC": "false"}, "could not build")],
+)
+def test_without_a_compiler(project, variables, words):
+    variables = variables | {"XDG_CACHE_HOME": str(project.folder)}
+    result = project.guard("check", "json", *SIMULATED, env=variables)
+    assert (result.status, words in result.err) == (2, True)
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize("environment", ["torch23", "torch214"])
+def test_torch_starts_up_but_never_gets_a_computed_number(project, environment):
+    project.use(environment).modules(
+        main="""
+        import torch
+        card = torch.cuda.get_device_properties(3)
+        print(torch.cuda.device_count(), card.major, card.minor, card.multi_processor_count)
+        torch.cuda.set_device(2)
+        x = torch.tensor([1.0, 2.0], device="cuda")
+        print(x.device, torch.cuda.Stream().device)
+        for work in ("x + 1", "x.sum()", "x.cumsum(0)", "x.sort()[0]", "torch.randn_like(x)", "x"):
+            try:
+                print(eval(work).tolist())
+            except RuntimeError as error:
+                print("cuda-init-guard's simulated GPUs" in str(error))
+        """
+    )
+    result = project.run(*SIMULATED, "--simulate-capability", "8.6")
+    assert result.out == "4 8 6 132\ncuda:2 cuda:2\n" + "True\n" * 6
+
+
+@pytest.mark.cuda_build
+def test_other_libraries_survive_on_it_and_are_seen(project):
+    project.use("torch214").modules(
+        by_bindings="""
+        from cuda.bindings import driver
+        driver.cuInit(0)  # culprit: early-init
+        assert driver.cuDeviceGetCount()[1] == 4
+        assert driver.cuModuleLoad(b"x")[0] == driver.CUresult.CUDA_ERROR_NOT_SUPPORTED
+        """,
+        by_nvml="""
+        import pynvml
+        pynvml.nvmlInit()
+        card = pynvml.nvmlDeviceGetHandleByIndex(pynvml.nvmlDeviceGetCount() - 1)
+        assert pynvml.nvmlDeviceGetCudaComputeCapability(card) == (9, 0)
+        """,
+        by_cupy="""
+        import cupy
+        try: cupy.cuda.runtime.getDeviceCount()  # culprit: early-init
+        except cupy.cuda.runtime.CUDARuntimeError: pass
+        """,
+    )
+    project.assert_marked(project.check("by_bindings", "by_nvml", "by_cupy", "triton", *SIMULATED))

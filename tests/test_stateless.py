@@ -1,0 +1,104 @@
+"""cuda_init_guard.stateless."""
+
+import json
+import random
+
+import pytest
+
+from support import TESTS, simulator_variables
+
+ASK = """
+import ctypes, os, sys
+from cuda_init_guard.stateless import *
+def ask():
+    print(device_count(), is_available(), device_capability(0), device_name(0), device_name(9))
+"""
+UNTOUCHED = """
+assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+assert not {"torch", "pynvml"} & set(sys.modules)
+"""
+NOTHING = "0 False None None None"
+
+
+def answers(project, cards, *settings):
+    steps = "".join(f"os.environ.update({setting!r}); ask()\n" for setting in settings)
+    result = project.python("-c", ASK + steps + UNTOUCHED, env=simulator_variables(cards))
+    assert result.status == 0
+    return [line.replace("NVIDIA Simulated GPU ", "") for line in result.out.splitlines()]
+
+
+def test_each_answer_follows_the_current_list(project):
+    lists = [{"CUDA_VISIBLE_DEVICES": listed} for listed in ("1", "", "x", "GPU-5101")]
+    assert answers(project, "8.0,8.0", {}, *lists) == [
+        "2 True (8, 0) sm_80 None",
+        "1 True (8, 0) sm_80 None",
+        NOTHING,
+        NOTHING,
+        "1 True (8, 0) sm_80 None",
+    ]
+
+
+def test_mixed_cards_come_in_cudas_order_not_nvmls(project):
+    assert answers(project, "7.5,9.0", {}, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == [
+        "2 True (9, 0) sm_90 None",
+        "2 True (7, 5) sm_75 None",
+    ]
+
+
+def test_under_mig_the_driver_is_asked_in_a_child(project):
+    project.write(
+        "mig.c",
+        """
+        int nvmlInit_v2(void) { return 0; }
+        int nvmlShutdown(void) { return 0; }
+        int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
+        int nvmlDeviceGetHandleByIndex_v2(void) { return 0; }
+        int nvmlDeviceGetName(void) { return 0; }
+        int nvmlDeviceGetUUID(void) { return 0; }
+        int nvmlDeviceGetCudaComputeCapability(void) { return 0; }
+        int nvmlDeviceGetMigMode(void *card, int *mode) { *mode = 1; return 0; }
+        """,
+    )
+    assert project.call("cc", "-shared", "-fPIC", "-olibnvidia-ml.so.1", "mig.c").status == 0
+    variables = simulator_variables("8.0,8.0,8.0") | {"LD_PRELOAD": ""}
+    variables["LD_LIBRARY_PATH"] = f"{project.folder}:{variables['LD_LIBRARY_PATH']}"
+    result = project.python("-c", f"{ASK}ask(){UNTOUCHED}", env=variables)
+    assert (result.status, result.out[:13]) == (0, "3 True (8, 0)")
+
+
+@pytest.mark.no_gpu
+def test_with_no_driver(project):
+    assert project.python("-c", f"{ASK}ask()").out == f"{NOTHING}\n"
+
+
+def random_lists(count):
+    chance = random.Random(20)
+    uuids = [f"GPU-51{card:02x}ca4d-0000-4000-8000-0000000000{card:02x}" for card in range(5)]
+    indices = ["0", "1", "2", "3"] * 3 + ["4", "-1", "", " 1", "+2", "1x", "x", "03"]
+    named = [uuid[:length] for uuid in uuids for length in (8, 12, 40)] + ["GPU-", "GPU-51"]
+    pools = chance.choices([indices, indices, named, indices + named], k=count)
+    return [",".join(chance.choices(pool, k=chance.randint(0, 4))) for pool in pools]
+
+
+@pytest.mark.cuda_build
+def test_the_count_is_torchs_own(project):
+    lists = random_lists(400)
+    result = project.use("torch214").python(
+        TESTS / "programs/counts.py",
+        stdin=json.dumps(lists),
+        env=simulator_variables("9.0,9.0,9.0,9.0"),
+    )
+    ours, torchs = (dict(zip(lists, counts, strict=True)) for counts in json.loads(result.out))
+    assert ours == torchs
+    assert set(ours.values()) == {0, 1, 2, 3, 4}
+
+
+@pytest.mark.real_gpu
+def test_on_a_real_gpu(project):
+    code = f"""{ASK}
+ours = device_count(), device_capability(0), device_name(0)
+{UNTOUCHED}
+from torch import cuda
+assert ours == (cuda.device_count(), cuda.get_device_capability(0), cuda.get_device_name(0))
+"""
+    assert project.python("-c", code).status == 0
