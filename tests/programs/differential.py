@@ -34,6 +34,8 @@ IN_PYTHON = [
     "torch.cuda.amp.GradScaler()",
     "torch.backends.cudnn.version()",
     "torch.ones(1, requires_grad=True).sum().backward()",
+    "torch.autograd.backward(torch.ones(1, requires_grad=True).sum())",
+    "x = torch.ones(1, requires_grad=True); torch.autograd.grad(x.sum(), x)",
     "torch.__config__.show()",
     "import torch.utils.cpp_extension",
     "import torch._dynamo",

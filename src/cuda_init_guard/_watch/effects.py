@@ -29,6 +29,7 @@ class Call(NamedTuple):
     path: str
     effects: Effects
     since: Version = OLDEST
+    before: Version = (999, 0)
     required: bool = False  # Without it the guard cannot vouch for a run.
     nvml_aware: bool = False  # Only counts under PYTORCH_NVML_BASED_CUDA_CHECK=1.
     asks: bool = True  # False where CUDA starts as a side effect, and a stale list does no harm.
@@ -53,8 +54,7 @@ class Call(NamedTuple):
 
 
 # Every other torch.cuda function goes through the first three, on a CPU-only build too. The rest
-# are here because some build returns before it gets that far. In a release between 2.3 and 2.13
-# a call with no row is still seen through the first three, or by the driver probe.
+# are here because some build returns before it gets that far, or does its work in C++.
 CALLS = (
     Call("torch.cuda.device_count", COUNT, required=True, probe=True),
     Call("torch.cuda.is_available", DRIVER, required=True, probe=True, nvml_aware=True),
@@ -63,9 +63,12 @@ CALLS = (
     Call("torch.cuda.set_device", INIT),
     Call("torch.cuda.is_bf16_supported", INIT),
     Call("torch.cuda.get_arch_list", (POISONS_FORK,), since=(2, 13), asks=False),
-    Call("torch.backends.cudnn.version", INIT, since=(2, 13)),
-    Call("torch.accelerator.device_count", COUNT, since=(2, 6), probe=True),
-    Call("torch.accelerator.is_available", DRIVER, since=(2, 6), probe=True, nvml_aware=True),
+    Call("torch.backends.cudnn.version", INIT, since=(2, 10)),
+    Call("torch.accelerator.device_count", INIT, since=(2, 6), before=(2, 8), probe=True),
+    Call("torch.accelerator.is_available", INIT, since=(2, 6), before=(2, 7), probe=True),
+    Call("torch.accelerator.current_accelerator", DRIVER, since=(2, 6), before=(2, 7)),
+    Call("torch.accelerator.device_count", COUNT, since=(2, 8), probe=True),
+    Call("torch.accelerator.is_available", DRIVER, since=(2, 7), probe=True, nvml_aware=True),
     Call(
         "torch.accelerator.current_accelerator",
         DRIVER,
@@ -79,6 +82,8 @@ CALLS = (
     Call("torch.accelerator.synchronize", INIT, since=(2, 6)),
     Call("torch.accelerator.get_memory_info", INIT, since=(2, 13)),
     Call("torch.accelerator.get_device_capability", INIT, since=(2, 13)),
+    # Not backward() and grad() themselves: TorchScript knows those by their id.
+    Call("torch.autograd._make_grads", DRIVER, before=(2, 3), asks=False),
     Call("torch.autograd._engine_run_backward", DRIVER, since=(2, 3), asks=False),
     Call("torch.__config__.show", DRIVER, asks=False),
 )
@@ -94,4 +99,4 @@ def parse_version(text: str) -> Version | None:
 
 
 def calls_for(version: Version) -> list[Call]:
-    return [call for call in CALLS if call.since <= max(version, OLDEST)]
+    return [call for call in CALLS if call.since <= max(version, OLDEST) < call.before]
