@@ -40,10 +40,20 @@ def test_a_touch_inside_a_test_is_not_early(suite, runner):
     assert (result.status, result.findings) == (0, [])
 
 
+def test_collecting_alone_is_a_gate(suite):
+    assert suite.pytest(FLAG, CARDS, "--collect-only").status == 1
+
+
 def test_it_is_armed_before_conftest(suite):
     suite.modules(conftest="import backend", test_a=PASSING)
     result = suite.pytest(FLAG, CARDS)
     assert (result.status, result.sites()) == (1, ["early-init backend.py:0"])
+
+
+def test_a_conftest_that_raises_loses_no_finding(suite):
+    suite.modules(conftest="import backend\n1 / 0")
+    result = suite.pytest(FLAG, CARDS)
+    assert (result.status, "error early-init" in result.err) == (4, True)
 
 
 @pytest.mark.parametrize("runner", ["", "-n2"])

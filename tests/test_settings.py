@@ -73,7 +73,8 @@ def test_a_flag_beats_the_environment_which_beats_the_file(project):
 
 def test_the_file_sets_policy_but_never_switches_the_guard_on(project):
     project.modules(backend=CU_INIT)
-    table = "[tool.cuda-init-guard]\nmode = 'fail'\nsimulate-gpus = 1\n"
+    project.variables["CUDA_INIT_GUARD_SIMULATE_GPUS"] = "1"
+    table = "[tool.cuda-init-guard]\nmode = 'fail'\n"
     project.write("pyproject.toml", table)
     assert (
         project.python("-c", "import sys; sys.exit('cuda_init_guard' in sys.modules)").status == 0
@@ -83,6 +84,13 @@ def test_the_file_sets_policy_but_never_switches_the_guard_on(project):
     project.write("pyproject.toml", table + "allow = [{module = 'backend', reason = 'vendored'}]")
     assert (project.python(*armed).status, project.python(*armed).err) == (0, "")
     assert project.check("backend", *SIMULATED).findings[0]["reason"] == "vendored"
+
+
+def test_the_file_simulates_gpus_for_commands_but_not_for_an_armed_program(project):
+    project.write("pyproject.toml", "[tool.cuda-init-guard]\nsimulate-gpus = 1")
+    project.modules(main="print('simulator-' in open('/proc/self/maps').read())")
+    assert project.run().out == "True\n"
+    assert project.python("main.py", env={"CUDA_INIT_GUARD": "warn"}).out == "False\n"
 
 
 def test_a_broken_file_stops_every_command(project):

@@ -71,7 +71,9 @@ def test_the_x_option_reaches_children(app):
     result = app.python("-X", "cuda_init_guard=fail", "parent.py")
     assert result.status == 1
     assert "in a child process: error early-init" in result.err
-    assert app.python("-X", "cuda_init_guard", "parent.py").status == 0
+    warned = app.python("-X", "cuda_init_guard", "parent.py", env={"CUDA_INIT_GUARD": ""})
+    assert (warned.status, "early-init" in warned.err) == (0, True)
+    assert "early-init" not in app.python("-X", "utf8", "parent.py").err
     assert app.python("-X", "cuda_init_guard=rase", "parent.py").status == 2
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import pytest
@@ -57,8 +58,14 @@ def _settings(options: object) -> Settings:
     return load(parse(flags, lambda name: f"{_PREFIX}-{name}"))
 
 
+def _require_wrapper_hooks() -> None:
+    if not hasattr(pytest, "Config") or "wrapper" not in signature(pytest.hookimpl).parameters:
+        raise pytest.UsageError("cuda-init-guard needs pytest 7 and pluggy 1.2, or later ones")
+
+
 def _arm(config: pytest.Config, options: object) -> None:
     if getattr(options, "cuda_init_guard", False) and not config.pluginmanager.has_plugin(_GATE):
+        _require_wrapper_hooks()
         from pytest_cuda_init_guard._gate import Gate
 
         updating = getattr(options, "cuda_init_guard_update_baseline", False)
@@ -70,6 +77,7 @@ def _arm(config: pytest.Config, options: object) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(item.get_closest_marker("no_cuda_init") for item in session.items):
+        _require_wrapper_hooks()
         session.config.pluginmanager.import_plugin(f"{__name__}._marker")
 
 

@@ -10,6 +10,7 @@ import pytest
 import cuda_init_guard
 from cuda_init_guard import _launch, _policy, _report
 from cuda_init_guard._ending import session_report
+from cuda_init_guard._journal import say
 from cuda_init_guard._model import Report
 from cuda_init_guard._report import text
 from cuda_init_guard._session import Run, Session
@@ -32,7 +33,9 @@ class Gate:
         self._uncollected: dict[str, None] = {}
         self._report: Report | None = None
         self._rendered = ""
+        self._finished = False
         self._session = self._arm()
+        config.add_cleanup(self._report_if_cut_short)
 
     def _arm(self) -> Session:
         watching = Settings({"until": "ready"} | self._settings.given)
@@ -71,6 +74,7 @@ class Gate:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._finished = True
         self._session.wake().finish()
         if hasattr(self._config, "workerinput"):
             return
@@ -93,6 +97,12 @@ class Gate:
             self._tell_junit(report)
             if session.exitstatus in _PASSING:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _report_if_cut_short(self) -> None:
+        """A conftest.py that raises ends pytest before any summary, perhaps for a finding."""
+        for finding in [] if self._finished else cuda_init_guard.findings():
+            if not finding.allowed:
+                say(f"cuda-init-guard: {text.block(finding, text.PLAIN)}\n")
 
     def _tell_junit(self, report: Report) -> None:
         """Goes to the XML writer alone, so that the counts of real tests stay right."""

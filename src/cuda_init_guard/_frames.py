@@ -80,6 +80,17 @@ def is_importing(stack: Stack) -> bool:
     return False
 
 
+def running_module(stack: Stack, traced_files: frozenset[str]) -> Stack:
+    """Imports are probed at both ends, so an unseen start was in the innermost module's code."""
+    for index in range(len(stack) - 1, -1, -1):
+        file, _, function, module = stack[index]
+        if file in traced_files:  # Each line of it is probed, so this is the line.
+            return stack[: index + 1]
+        if function == "<module>":
+            return [*stack[:index], (file, 0, function, module)]
+    return [(file, 0, function, module) for file, _, function, module in stack]
+
+
 def culprit_index(stack: Stack, see_through: tuple[str, ...] = ()) -> int:
     """The innermost frame outside torch, the standard library and the guard.
 

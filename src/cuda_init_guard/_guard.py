@@ -10,7 +10,7 @@ import sys
 from _thread import _local
 
 from cuda_init_guard import EarlyCudaInitError
-from cuda_init_guard._frames import LIBRARY, USER, capture, origin
+from cuda_init_guard._frames import LIBRARY, USER, capture, origin, running_module
 from cuda_init_guard._frozen import Frozen
 from cuda_init_guard._recorder import Recorder
 from cuda_init_guard._rules import (
@@ -207,7 +207,8 @@ class Guard:
         if STARTS_DRIVER in self.frozen.by or self._thread.busy:
             return
         if self.driver.started(thorough=thorough):
-            self._safely(self._unseen_start, where() if where else self._running_module(capture()))
+            stack = where() if where else running_module(capture(), self.traced_files)
+            self._safely(self._unseen_start, stack)
 
     def trace(self, files: frozenset[str]) -> None:
         from cuda_init_guard._watch import lines
@@ -221,16 +222,6 @@ class Guard:
             self.probe(thorough=True)
         except EarlyCudaInitError:
             return
-
-    def _running_module(self, stack: Stack) -> Stack:
-        """Imports are probed at both ends, so the start was in the innermost module's own code."""
-        for index in range(len(stack) - 1, -1, -1):
-            file, _, function, module = stack[index]
-            if file in self.traced_files:  # Each line of it is probed, so this is the line.
-                return stack[: index + 1]
-            if function == "<module>":
-                return [*stack[:index], (file, 0, function, module)]
-        return [(file, 0, function, module) for file, _, function, module in stack]
 
     def _unseen_start(self, stack: Stack) -> None:
         touch = self._new_touch("cuInit", _DRIVER_START, stack)

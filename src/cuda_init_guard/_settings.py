@@ -9,7 +9,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Collection, Iterable, Mapping
     from typing import Any
 
 SWITCH = "CUDA_INIT_GUARD"
@@ -226,6 +226,8 @@ def read_limited(path: str, limit: int) -> bytes:
     return data
 
 
-def load(arguments: Mapping[str, Any], *, use_file: bool = True) -> Settings:
+def load(arguments: Mapping[str, Any], *, not_from_file: Collection[str] = ()) -> Settings:
     """`arguments`, already parsed, win over the environment, which wins over the file."""
-    return Settings((_from_file() if use_file else {}) | _from_environment() | dict(arguments))
+    stored = _from_file() if OPTIONS.keys() - not_from_file else {}
+    usable = {name: value for name, value in stored.items() if name not in not_from_file}
+    return Settings(usable | _from_environment() | dict(arguments))

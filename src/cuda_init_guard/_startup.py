@@ -50,7 +50,9 @@ def _arm(arguments: Mapping[str, Any]) -> Session:
     else:
         inherited = Run.from_text(os.environ.get(RUN_VARIABLE, ""))
         # A child has its parent's settings in its environment, whatever its working folder.
-        settings = _settings.load(arguments, use_file=not inherited)
+        # And a file that simulates GPUs for CI must not take the real ones from production.
+        ignored = _settings.OPTIONS if inherited else ("simulate-gpus",)
+        settings = _settings.load(arguments, not_from_file=ignored)
         cuda_init_guard.uninstall()
         session = Session(settings, inherited or Run.new("full")).start()
         atexit.register(_at_exit, session)
