@@ -38,6 +38,16 @@ def simulator_variables(cards):
     return build.variables(cards, os.environ)
 
 
+def with_one_card_nvml(project, cards, *, mig):
+    """The simulated driver, beside an NVML that disagrees with it."""
+    source = TESTS / "programs/one_card_nvml.c"
+    built = project.call("cc", "-shared", "-fPIC", f"-DMIG={mig:d}", "-olibnvidia-ml.so.1", source)
+    assert built.status == 0
+    variables = simulator_variables(cards)
+    path = f"{project.folder}:{variables['LD_LIBRARY_PATH']}"
+    return variables | {"LD_PRELOAD": "", "LD_LIBRARY_PATH": path}
+
+
 class Result:
     def __init__(self, done, folder):
         self.status, self.out, self.err = done.returncode, done.stdout, done.stderr

@@ -159,6 +159,16 @@ def test_a_fork_after_a_start_that_torch_never_saw(project):
     assert "CUDA driver initialization failed" in result.err
 
 
+def test_a_list_that_changes_after_a_start_that_torch_never_saw(project):
+    narrow = "os.environ['CUDA_VISIBLE_DEVICES'] = '1'"
+    project.use("torch214").modules(
+        main=f"import os, torch\n{CU_INIT}\n{narrow}\ntorch.cuda.init()"
+    )
+    result = project.run(*SIMULATED)
+    assert result.sites() == ["stale-visible-devices main.py:0"]
+    assert result.sites("trigger") == ["stale-visible-devices main.py:3"]
+
+
 def test_a_dataloader_worker_that_uses_cuda(project):
     result = run(
         project,

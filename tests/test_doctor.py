@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import simulator_variables
+from support import simulator_variables, with_one_card_nvml
 
 pytestmark = pytest.mark.torch
 
@@ -53,6 +53,11 @@ def test_a_container_with_a_driver_and_no_nvml(project):
     project.write("libnvidia-ml.so.1", "not a library")
     variables |= {"LD_PRELOAD": "", "LD_LIBRARY_PATH": str(project.folder)}
     assert "Failed to infer device type" in examine(project, **variables)[1]["driver and NVML"]
+
+
+def test_a_driver_and_an_nvml_that_count_differently(project):
+    _, problems = examine(project, **with_one_card_nvml(project, "9.0,9.0", mig=False))
+    assert problems == {"driver and NVML": "NVML counts 1 visible GPUs and the driver 2."}
 
 
 def test_a_missing_hook_an_eager_hook_and_an_old_pynvml(project):

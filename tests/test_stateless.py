@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from support import TESTS, simulator_variables
+from support import TESTS, simulator_variables, with_one_card_nvml
 
 ASK = """
 import ctypes, os, sys
@@ -46,22 +46,7 @@ def test_mixed_cards_come_in_cudas_order_not_nvmls(project):
 
 
 def test_under_mig_the_driver_is_asked_in_a_child(project):
-    project.write(
-        "mig.c",
-        """
-        int nvmlInit_v2(void) { return 0; }
-        int nvmlShutdown(void) { return 0; }
-        int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
-        int nvmlDeviceGetHandleByIndex_v2(void) { return 0; }
-        int nvmlDeviceGetName(void) { return 0; }
-        int nvmlDeviceGetUUID(void) { return 0; }
-        int nvmlDeviceGetCudaComputeCapability(void) { return 0; }
-        int nvmlDeviceGetMigMode(void *card, int *mode) { *mode = 1; return 0; }
-        """,
-    )
-    assert project.call("cc", "-shared", "-fPIC", "-olibnvidia-ml.so.1", "mig.c").status == 0
-    variables = simulator_variables("8.0,8.0,8.0") | {"LD_PRELOAD": ""}
-    variables["LD_LIBRARY_PATH"] = f"{project.folder}:{variables['LD_LIBRARY_PATH']}"
+    variables = with_one_card_nvml(project, "8.0,8.0,8.0", mig=True)
     result = project.python("-c", f"{ASK}ask(){UNTOUCHED}", env=variables)
     assert (result.status, result.out[:13]) == (0, "3 True (8, 0)")
 
