@@ -3,10 +3,10 @@
 import sys
 import tempfile
 
-from benchmarks import alternatives, cost, scale
+from benchmarks import alternatives, cost, scale, startup
 from support import Project
 
-PARTS = {"cost": cost, "scale": scale, "alternatives": alternatives}
+PARTS = {"startup": startup, "cost": cost, "scale": scale, "alternatives": alternatives}
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")

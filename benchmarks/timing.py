@@ -7,6 +7,11 @@ import tempfile
 import time
 from typing import NamedTuple
 
+from support import simulator_variables
+
+ARMED = {"CUDA_INIT_GUARD": "warn"}
+WITHOUT_AND_WITH_GPUS = {}, simulator_variables("9.0,9.0")
+
 
 class Sample(NamedTuple):
     seconds: float
