@@ -1,0 +1,50 @@
+"""The manual agrees with the product."""
+
+import re
+
+import pytest
+
+import cuda_init_guard
+from cuda_init_guard import _baseline, _pyproject, _settings
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+
+
+def blocks(language):
+    found = re.findall(rf"(?s)```{language}\n(.*?)```", MANUAL)
+    assert found
+    return found
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"\]\((.*?)\)", p.read_text("utf-8"))]
+    assert links
+    for page, link in links:
+        file, _, anchor = link.partition("#")
+        text = (page.parent / file if file else page).read_text("utf-8")
+        headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in headings, (page.name, link)
+
+
+def test_every_public_name_and_flag_is_there(project):
+    helps = [project.guard(command, "--help").out for command in ("check", "run", "doctor")]
+    flags = set(re.findall(r"--([a-z][a-z-]+)", "".join(helps))) - {"help"}
+    names = {*flags, *_settings.OPTIONS, *_settings.RULES, *cuda_init_guard.__all__}
+    assert [name for name in names if name not in MANUAL] == []
+
+
+def test_the_files_shown_are_valid(project):
+    for text in blocks("toml"):
+        assert _pyproject.read_table("pyproject.toml", text.encode())
+    for text in blocks("json"):
+        assert _baseline.read(str(project.write("baseline.json", text)))
+
+
+@pytest.mark.cuda_build
+def test_the_readme_shows_real_output(project):
+    [shown] = blocks("console")
+    command, expected = shown.split("\n", 1)
+    result = project.use("torch23").guard("check", "-c", command.split('"')[1])
+    assert result.out.startswith(expected)
