@@ -6,7 +6,7 @@ CUDA_BUILDS = env-torch23 env-torch214
 LIBRARIES = $(CUDA_BUILDS) env-deepspeed env-vllm
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-cuda test-pythons corpus bench
+.PHONY: demo test test-unit lint test-cuda test-pythons corpus bench
 .NOTPARALLEL:
 
 # Status 1 means findings, which is what the example is for.
@@ -16,10 +16,14 @@ demo: env-dev
 test: env-dev
 	$(BIN)/python $(PYTEST) -m "not cuda_build and not corpus"
 
+test-unit: env-dev
+	$(BIN)/python -m pytest -q tests/unit
+
 lint: env-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 test-cuda: env-dev $(CUDA_BUILDS)
 	$(BIN)/python $(PYTEST) -m cuda_build

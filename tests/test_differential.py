@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cuda_init_guard._watch.effects import CALLS, DRIVER, INIT, calls_for
+from cuda_init_guard._runtimes.torch_calls import CALLS, calls_for
 from support import ROOT, TESTS, simulator_variables
 
 PROGRAM = TESTS / "programs/differential.py"
@@ -50,17 +50,8 @@ def test_every_row_of_the_table_is_tried():
     assert [c.path for c in CALLS if not c.name.startswith("_") and c.path not in source] == []
 
 
-@pytest.mark.parametrize(
-    ("path", "minor", "effects"),
-    [
-        ("torch.autograd._make_grads", 2, DRIVER),
-        ("torch.accelerator.is_available", 6, INIT[1:]),
-        ("torch.accelerator.is_available", 7, DRIVER),
-        ("torch.accelerator.device_count", 7, INIT[1:]),
-        ("torch.accelerator.device_count", 8, ("reads-count",)),
-        ("torch.backends.cudnn.version", 10, INIT[1:]),
-    ],
-)
-def test_what_was_observed_on_releases_that_ci_does_not_install(path, minor, effects):
-    [call] = [call for call in calls_for((2, minor)) if call.path == path]
-    assert call.effects_now((2, minor), (), {}) == effects
+@pytest.mark.parametrize("minor", range(1, 20))
+def test_no_release_has_two_rows_for_one_call(minor):
+    paths = [call.path for call in calls_for((2, minor))]
+    assert len(paths) == len(set(paths))
+    assert {call.path for call in CALLS if call.required} <= set(paths)

@@ -5,7 +5,10 @@ import re
 import pytest
 
 import cuda_init_guard
-from cuda_init_guard import _baseline, _pyproject, _settings
+from cuda_init_guard._policy import baseline
+from cuda_init_guard._rules import RULES
+from cuda_init_guard._settings import pyproject
+from cuda_init_guard._settings.options import OPTIONS
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,15 +34,18 @@ def test_links_lead_somewhere():
 def test_every_public_name_and_flag_is_there(project):
     helps = [project.guard(command, "--help").out for command in ("check", "run", "doctor")]
     flags = set(re.findall(r"--([a-z][a-z-]+)", "".join(helps))) - {"help"}
-    names = {*flags, *_settings.OPTIONS, *_settings.RULES, *cuda_init_guard.__all__}
-    assert [name for name in names if name not in MANUAL] == []
+    # As a whole word in code type: `run` or `mode` in a sentence documents nothing.
+    spans = re.findall(r"(?<!`)`([^`\n]+)`", MANUAL)
+    words = {word.lstrip("-") for span in spans for word in re.findall(r"[\w-]+", span)}
+    assert {*flags, *OPTIONS, *cuda_init_guard.__all__} - words == set()
+    assert set(RULES) - set(re.findall(r"(?m)^## (.*)", MANUAL)) == set()
 
 
 def test_the_files_shown_are_valid(project):
     for text in blocks("toml"):
-        assert _pyproject.read_table("pyproject.toml", text.encode())
+        assert pyproject.read_table("pyproject.toml", text.encode())
     for text in blocks("json"):
-        assert _baseline.read(str(project.write("baseline.json", text)))
+        assert baseline.read(str(project.write("baseline.json", text)))
 
 
 @pytest.mark.cuda_build

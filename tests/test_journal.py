@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from cuda_init_guard._journal_reader import Reader
+from cuda_init_guard._journal.reader import Reader
 from support import CU_INIT, SIMULATED, TESTS
 
 

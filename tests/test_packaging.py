@@ -76,3 +76,9 @@ def test_the_pre_commit_hook(project, clone, tmp_path_factory):
     project.modules(library=CU_INIT)
     dirty = project.python("-m", "pre_commit", "run", "--all-files")
     assert (dirty.status, "library.py:1" in dirty.out) == (1, True)
+
+
+def test_only_the_contract_is_public():
+    package = ROOT / "src/cuda_init_guard"
+    names = {path.stem for path in package.iterdir() if not path.name.startswith("_")}
+    assert names == {"stateless", "py"}

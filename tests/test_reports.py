@@ -1,18 +1,12 @@
-"""The four formats, and that text from users' code stays text in each."""
+"""The four formats, through the command."""
 
 import json
 import os
 import pty
-import re
 
 import jsonschema
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
-from cuda_init_guard import _report
-from cuda_init_guard._model import Finding, Report, Site
-from cuda_init_guard._report import github
 from support import CU_INIT, SIMULATED, TESTS
 
 SARIF = json.loads((TESTS / "schemas/sarif-2.1.0-rtm.5.json").read_bytes())
@@ -105,37 +99,3 @@ def test_a_report_that_cannot_be_written_is_not_lost(repository):
     assert result.status == 2
     assert "fast.py:1" in result.err
     assert "cannot write /proc/self/report.txt" in result.err
-
-
-PIECES = ["\n", "\r", "::error::", "##[error]", "\x1b[2J", "\x9b", "%0A", ",line=9", "|", "`"]
-PIECES += ["<img src=x>", "[a](b)", "\u2028", "\udcff", "\0", '"', " ", "{0}", "@team", "x"]
-
-
-@settings(derandomize=True, deadline=None, max_examples=100, database=None)
-@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join))
-@example("".join(PIECES).replace("\0", ""))
-def test_users_text_forges_nothing(words):
-    name = words.replace("\0", "")  # No path holds one.
-    site = Site(os.path.abspath(f"a{name}.py"), 1, words, words, words, words, words, name, "user")
-    finding = Finding("stale-visible-devices", "error", "cuInit", [], True, site, site, site, site)
-    finding.chain, finding.changes = [site], [("CUDA_VISIBLE_DEVICES", words, words)]
-    report = Report({"gpus": "none", "torch": words}, [finding], [words], [words], unused=[words])
-
-    lines = _report.render(report, "text").split("\n")
-    assert all(line.isprintable() and not line.lstrip().startswith("::") for line in lines)
-    assert not any("##[" in line for line in lines)
-
-    commands = _report.render(report, "github").removesuffix("\n").split("\n")
-    assert [line.split()[0] for line in commands] == ["::error"] * 2 + ["::notice"] * 2 + [
-        "cuda-init-guard:"
-    ]
-    assert all(line.isprintable() and "##[" not in line for line in commands)
-    assert re.fullmatch(r"error file=[^,:]*,line=1,title=[a-z-]+", commands[0].split("::")[1])
-
-    summary = github.summary(report)
-    assert not re.search(r"[<`\[@]", summary)
-    assert [line.count("|") for line in summary.split("\n") if "|" in line] == [6, 6, 6]
-
-    assert json.loads(_report.render(report, "json"))["findings"][0]["culprit"]["source"] == words
-    [result] = json.loads(_report.render(report, "sarif"))["runs"][0]["results"]
-    assert not re.search(r"(?<!\\)\[", result["message"]["text"])

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from cuda_init_guard._system.cards import select
 from support import TESTS, simulator_variables, with_one_card_nvml
 
 ASK = """
@@ -17,6 +18,7 @@ UNTOUCHED = """
 assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
 assert not {"torch", "pynvml"} & set(sys.modules)
 """
+UUIDS = [f"GPU-51{card:02x}ca4d-0000-4000-8000-0000000000{card:02x}" for card in range(5)]
 NOTHING = "0 False None None None"
 
 
@@ -58,11 +60,34 @@ def test_with_no_driver(project):
 
 def random_lists(count):
     chance = random.Random(20)
-    uuids = [f"GPU-51{card:02x}ca4d-0000-4000-8000-0000000000{card:02x}" for card in range(5)]
     indices = ["0", "1", "2", "3"] * 3 + ["4", "-1", "", " 1", "+2", "1x", "x", "03"]
-    named = [uuid[:length] for uuid in uuids for length in (8, 12, 40)] + ["GPU-", "GPU-51"]
+    named = [uuid[:length] for uuid in UUIDS for length in (8, 12, 40)] + ["GPU-", "GPU-51"]
     pools = chance.choices([indices, indices, named, indices + named], k=count)
     return [",".join(chance.choices(pool, k=chance.randint(0, 4))) for pool in pools]
+
+
+DRIVERS_LISTS = """
+import ctypes, json, os, sys
+driver, count, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+for os.environ["CUDA_VISIBLE_DEVICES"] in json.load(sys.stdin):
+    if not os.fork():
+        driver.cuInit(0), driver.cuDeviceGetCount(ctypes.byref(count))
+        cards = [driver.cuDeviceGetUuid(uuid, i) or uuid.raw[15] for i in range(count.value)]
+        os.write(1, f"{cards}\\n".encode()), os._exit(0)
+    os.wait()
+"""
+
+
+def test_a_device_list_parses_as_the_simulator_parses_it(project):
+    lists, variables = random_lists(400), simulator_variables("9.0,9.0,9.0,9.0")
+    result = project.python("-c", DRIVERS_LISTS, stdin=json.dumps(lists), env=variables)
+    drivers = dict(zip(lists, map(json.loads, result.out.splitlines()), strict=True))
+    for listed, cards in drivers.items():
+        # torch empties a list that repeats an entry even behind an invalid one, and so do we.
+        entries = [entry.strip(" +").lstrip("0").rstrip("x") for entry in listed.split(",")]
+        repeats = len(set(entries)) < len(entries)
+        assert select(listed, UUIDS[:4]) in [cards, *[[]] * repeats], listed
+    assert {len(cards) for cards in drivers.values()} == {0, 1, 2, 3, 4}
 
 
 @pytest.mark.cuda_build

@@ -16,7 +16,10 @@ from typing import Any
 
 import pytest
 
-from cuda_init_guard._settings import OPTIONS, Settings, SetupError, load, parse
+from cuda_init_guard._base import SetupError
+from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings.options import OPTIONS, parse
+from cuda_init_guard._settings.sources import load
 
 _PREFIX = "--cuda-init-guard"
 _GATE = "cuda-init-guard-gate"
@@ -26,9 +29,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add = parser.getgroup("cuda-init-guard").addoption
     add(_PREFIX, action="store_true", help="fail if CUDA is touched before the first test")
     add(f"{_PREFIX}-update-baseline", action="store_true", help="accept today's findings")
-    for name, (_, placeholder, words) in OPTIONS.items():
-        action = "append" if name == "allow" else "store"
-        add(f"{_PREFIX}-{name}", action=action, metavar=placeholder, help=words)
+    for name, option in OPTIONS.items():
+        add(f"{_PREFIX}-{name}", **option.for_argparse)
     # Named in a conftest.py's `pytest_plugins`, this plugin has missed the hook below.
     files = [getattr(plugin, "__file__", None) or "" for plugin in pluginmanager.get_plugins()]
     if any(os.path.basename(file) == "conftest.py" for file in files):
@@ -84,8 +86,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 @pytest.fixture
 def assert_clean_import(pytestconfig: pytest.Config) -> Callable[..., None]:
     """`assert_clean_import("mypkg")` fails if that import touches CUDA in a fresh interpreter."""
-    from cuda_init_guard._check.api import check_import
     from cuda_init_guard._report import text
+    from cuda_init_guard._tools.check.api import check_import
 
     def assert_clean(module: str, **settings: Any) -> None:
         __tracebackhide__ = True

@@ -8,13 +8,19 @@ from typing import Any
 import pytest
 
 import cuda_init_guard
-from cuda_init_guard import _launch, _policy, _report
-from cuda_init_guard._ending import session_report
-from cuda_init_guard._journal import say
-from cuda_init_guard._model import Report
+from cuda_init_guard import _report
+from cuda_init_guard._base import SetupError
+from cuda_init_guard._journal import QUIET, Run
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._model.touch import BEFORE_TESTS
+from cuda_init_guard._policy import verdict
+from cuda_init_guard._process import session as sessions
+from cuda_init_guard._process.ending import session_report
+from cuda_init_guard._process.session import Session
 from cuda_init_guard._report import text
-from cuda_init_guard._session import Run, Session
-from cuda_init_guard._settings import Settings, SetupError
+from cuda_init_guard._settings import Settings
+from cuda_init_guard._system.streams import say
+from cuda_init_guard._tools import launch
 
 # Only xdist's workers join the run. A subprocess that a test starts is that test's business.
 _WORKER_VARIABLE = "_CUDA_INIT_GUARD_PYTEST_RUN"
@@ -22,10 +28,12 @@ _PASSING = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Gate:
+    """Arms the guard for one pytest run, and gives its verdict at the end."""
+
     def __init__(self, config: pytest.Config, settings: Settings, updating: bool) -> None:
-        _policy.check_baseline(settings, updating)
+        verdict.check_baseline(settings, updating)
         if settings.journal:
-            _launch.check_journal_folder(settings.journal)
+            launch.check_journal_folder(settings.journal)
         self._config, self._updating = config, updating
         self._settings = Settings({"mode": "fail"} | settings.given)
         self._until_first_test = "until" not in settings.given
@@ -42,18 +50,18 @@ class Gate:
         if self._updating:
             watching = watching.changed(baseline=None, mode="warn")
         controllers = Run.from_text(os.environ.pop(_WORKER_VARIABLE, ""))
-        if session := cuda_init_guard._armed:  # By CUDA_INIT_GUARD, or by `run`.
+        if session := sessions.current:  # By CUDA_INIT_GUARD, or by `run`.
             kept = {name: session.settings.given.get(name) for name in ("output", "format")}
             session.configure(watching.changed(**kept))
         else:
-            run = controllers or Run.new("quiet")
+            run = controllers or Run.new(QUIET)
             session = Session(
                 watching.changed(journal=watching.journal or run.scratch), run
             ).start()
             self._config.add_cleanup(session.close)
         session.journal.start()
         if self._until_first_test:
-            session.wake().window.label = "before the first test"
+            session.wake().window.phase = BEFORE_TESTS
         return session
 
     @pytest.hookimpl(optionalhook=True)
@@ -86,9 +94,9 @@ class Gate:
         try:
             if self._updating:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
-                _policy.update_baseline(report, self._settings, finished)
+                verdict.update_baseline(report, self._settings, finished)
             else:
-                _policy.judge(report, self._settings)
+                verdict.judge(report, self._settings)
             if self._settings.output or self._settings.format != "text":
                 self._rendered = _report.publish(report, self._settings)
         except SetupError as error:

@@ -3,7 +3,10 @@
 PYTEST_DONT_REWRITE: the start-up hook imports this package before pytest can.
 """
 
-from __future__ import annotations
+import sys
+
+from cuda_init_guard._base import EarlyCudaInitError
+from cuda_init_guard._base import __version__ as __version__
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole start-up hook.
 if TYPE_CHECKING:
@@ -11,12 +14,12 @@ if TYPE_CHECKING:
     from typing import Any, TypeVar
 
     from cuda_init_guard import stateless
-    from cuda_init_guard._model import Finding
-    from cuda_init_guard._session import Session
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._process.session import Session
 
     _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-__version__ = "0.1.0"
+
 __all__ = [
     "EarlyCudaInitError",
     "Finding",
@@ -30,45 +33,44 @@ __all__ = [
     "uninstall",
 ]
 
-_armed: Session | None = None
+
+def _session() -> "Session | None":
+    """With the guard off, asking must import nothing."""
+    return getattr(sys.modules.get(f"{__name__}._process.session"), "current", None)
 
 
-class EarlyCudaInitError(RuntimeError):
-    """Raised for a finding in `raise` mode and inside `forbid()`."""
-
-
-def install(**settings: Any) -> None:
+def install(**settings: "Any") -> None:
     """Arm the guard here and in child processes. A second call changes the given settings.
 
     Raises ValueError for an unknown setting or value.
     """
-    from cuda_init_guard._startup import install
+    from cuda_init_guard._process.startup import install
 
     install(settings)
 
 
 def uninstall() -> None:
     """Take every hook off and forget the findings."""
-    if _armed:
-        _armed.close()
+    if session := _session():
+        session.close()
 
 
 def ready() -> None:
     """Declare that the engine may use CUDA from here on."""
-    if _armed:
-        _armed.wake().window.close()
+    if session := _session():
+        session.wake().window.close()
 
 
-def findings() -> list[Finding]:
+def findings() -> "list[Finding]":
     """What this process has found so far, accepted findings included."""
-    if not _armed:
+    if not (session := _session()):
         return []
-    guard = _armed.wake()
-    guard.probe()
+    guard = session.wake()
+    guard.native.probe()
     return guard.recorder.findings()
 
 
-def forbid() -> _Scope:
+def forbid() -> "_Scope":
     """Raise EarlyCudaInitError for any touch inside this block or function.
 
     It works whether or not the guard is armed.
@@ -76,19 +78,19 @@ def forbid() -> _Scope:
     return _Scope(None)
 
 
-def allowed(reason: str) -> _Scope:
+def allowed(reason: str) -> "_Scope":
     """Accept the touches inside this block or function. Reports keep them, with the reason."""
     if not isinstance(reason, str):
         raise TypeError('allowed() takes a reason, as in @allowed("picks a kernel")')
     return _Scope(reason)
 
 
-def check_import(module: str, **settings: Any) -> list[Finding]:
+def check_import(module: str, **settings: "Any") -> "list[Finding]":
     """Import `module` in a fresh interpreter and return the findings.
 
     Raises RuntimeError, with the cause, if the import could not be checked.
     """
-    from cuda_init_guard._check.api import check_import
+    from cuda_init_guard._tools.check.api import check_import
 
     return check_import(module, settings).findings
 
@@ -111,8 +113,8 @@ class _Scope:
         self._exits: list[Callable[[BaseException | None], None] | None] = []
 
     def __enter__(self) -> None:
-        if _armed or self._reason is None:
-            from cuda_init_guard._startup import enter_scope
+        if _session() or self._reason is None:
+            from cuda_init_guard._process.startup import enter_scope
 
             self._exits.append(enter_scope(self._reason))
         else:
@@ -122,15 +124,15 @@ class _Scope:
         if leave := self._exits.pop():
             leave(error)
 
-    def __call__(self, function: _Function) -> _Function:
-        from cuda_init_guard._decorate import within
+    def __call__(self, function: "_Function") -> "_Function":
+        from cuda_init_guard._system.decorate import within
 
         return within(lambda: _Scope(self._reason), function)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name == "Finding":
-        from cuda_init_guard._model import Finding
+        from cuda_init_guard._model.finding import Finding
 
         return Finding
     if name == "stateless":

@@ -4,8 +4,8 @@ Each call reads CUDA_VISIBLE_DEVICES afresh and asks NVML. None imports torch, s
 driver, keeps anything or raises.
 """
 
-from cuda_init_guard._cards import Card as _Card
-from cuda_init_guard._cards import visible_cards as _visible_cards
+from cuda_init_guard._system.cards import Card as _Card
+from cuda_init_guard._system.cards import visible_cards as _visible_cards
 
 __all__ = ["device_capability", "device_count", "device_name", "is_available"]
 

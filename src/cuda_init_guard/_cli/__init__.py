@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import cuda_init_guard
+from cuda_init_guard._base import SetupError, unknown
 from cuda_init_guard._report.text import printable
-from cuda_init_guard._settings import SetupError, unknown
 
 _COMMANDS = {
     "check": "import modules, each in a fresh interpreter",

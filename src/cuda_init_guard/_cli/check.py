@@ -5,12 +5,12 @@ import os
 import sys
 
 from cuda_init_guard import stateless
-from cuda_init_guard._check import modules, passes, remedies
-from cuda_init_guard._check.api import module_name
-from cuda_init_guard._check.jobs import Job
+from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
 from cuda_init_guard._report.text import printable
-from cuda_init_guard._settings import SetupError
+from cuda_init_guard._tools.check import modules, passes, remedies
+from cuda_init_guard._tools.check.api import module_name
+from cuda_init_guard._tools.check.jobs import Job
 
 _MOST_WORKERS = 8  # Each holds a copy of torch.
 _LONGEST_TIMEOUT = 86400

@@ -4,17 +4,20 @@ import argparse
 import sys
 from collections.abc import Iterable
 
-from cuda_init_guard import _policy, _report, _settings
-from cuda_init_guard._model import Report
+from cuda_init_guard import _report
+from cuda_init_guard._base import SetupError
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._policy import verdict
 from cuda_init_guard._report import text
-from cuda_init_guard._settings import OPTIONS, Settings
+from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings.options import OPTIONS, parse
+from cuda_init_guard._settings.sources import load
 
 
 def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -> None:
-    for name, (_, placeholder, words) in OPTIONS.items():
+    for name, option in OPTIONS.items():
         if name not in without:
-            action = "append" if name == "allow" else "store"
-            parser.add_argument(f"--{name}", action=action, metavar=placeholder, help=words)
+            parser.add_argument(f"--{name}", **option.for_argparse)
     parser.add_argument(
         "--update-baseline", action="store_true", help="accept today's findings into the baseline"
     )
@@ -25,8 +28,8 @@ def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -
 
 def load_settings(options: argparse.Namespace) -> Settings:
     flags = {name: getattr(options, name.replace("-", "_"), None) for name in OPTIONS}
-    settings = _settings.load(_settings.parse(flags, lambda name: f"--{name}"))
-    _policy.check_baseline(settings, options.update_baseline)
+    settings = load(parse(flags, lambda name: f"--{name}"))
+    verdict.check_baseline(settings, options.update_baseline)
     return settings
 
 
@@ -34,14 +37,14 @@ def decide(
     report: Report, settings: Settings, options: argparse.Namespace, finished: bool = True
 ) -> Report:
     if options.update_baseline:
-        return _policy.update_baseline(report, settings, finished)
-    return _policy.judge(report, settings)
+        return verdict.update_baseline(report, settings, finished)
+    return verdict.judge(report, settings)
 
 
 def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> int:
     try:
         write(_report.publish(report, settings, verbose=options.verbose))
-    except _settings.SetupError:
+    except SetupError:
         sys.stderr.write(text.render(report, text.Style.of(sys.stderr)))  # Or it would be lost.
         raise
     if settings.output or settings.format != "text":  # The cause must reach the person too.

@@ -4,12 +4,12 @@ import argparse
 import json
 import sys
 
-from cuda_init_guard import _files
 from cuda_init_guard._cli import common
-from cuda_init_guard._doctor import Check, examine
-from cuda_init_guard._journal import machine_gpus
 from cuda_init_guard._report.text import PLAIN, Style
-from cuda_init_guard._settings import parse
+from cuda_init_guard._settings.options import parse
+from cuda_init_guard._system import files
+from cuda_init_guard._system.machine import machine_gpus
+from cuda_init_guard._tools.doctor import Check, examine
 
 _COLOURS = {"ok": "", "note": "warning", "problem": "error"}
 
@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
         lines = [line for check in checks for line in _lines(check, style)]
         report = "\n".join([*lines, "", f"{problems or 'no'} problem{'s' * (problems != 1)}"])
     if output:
-        _files.write(output, report + "\n")
+        files.write(output, report + "\n")
     else:
         common.write(report + "\n")
     return int(problems > 0)

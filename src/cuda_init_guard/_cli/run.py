@@ -6,10 +6,11 @@ import signal
 import subprocess
 from contextlib import suppress
 
-from cuda_init_guard import _launch
+from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
-from cuda_init_guard._journal_reader import Reader
-from cuda_init_guard._settings import SetupError
+from cuda_init_guard._journal import BRIEF
+from cuda_init_guard._journal.reader import Reader
+from cuda_init_guard._tools import launch
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGALRM")
 _FROM_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH")
@@ -31,15 +32,15 @@ def execute(options: argparse.Namespace) -> int:
     if not command:
         raise SetupError("nothing to run: give the command after --")
     if settings.journal:
-        _launch.check_journal_folder(settings.journal)
+        launch.check_journal_folder(settings.journal)
     reader = Reader()
-    with _launch.new_run("brief") as run:
+    with launch.new_run(BRIEF) as run:
         watching = settings.changed(
             journal=settings.journal or run.scratch, output=None, format=None
         )
         if options.update_baseline:
             watching = watching.changed(baseline=None, mode=None)
-        status = _supervise(command, _launch.guarded_environment(watching, run))
+        status = _supervise(command, launch.guarded_environment(watching, run))
         reader.read_run(run.name, settings.journal, run.scratch)
     if not reader.processes:
         reader.gap(_NOT_ARMED)

@@ -4,10 +4,10 @@ import os
 import sys
 from importlib import import_module
 
-from cuda_init_guard import _files
-from cuda_init_guard._model import Report
+from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import text
 from cuda_init_guard._settings import Settings
+from cuda_init_guard._system import files
 
 
 def render(report: Report, form: str, style: text.Style = text.PLAIN) -> str:
@@ -21,8 +21,8 @@ def publish(report: Report, settings: Settings, *, verbose: bool = False) -> str
     if settings.format == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         from cuda_init_guard._report import github
 
-        _files.append(summary, github.summary(report))
+        files.append(summary, github.summary(report))
     if not settings.output:
         return render(report, settings.format, text.Style.of(sys.stdout, verbose=verbose))
-    _files.write(settings.output, render(report, settings.format, text.Style(verbose=verbose)))
+    files.write(settings.output, render(report, settings.format, text.Style(verbose=verbose)))
     return ""

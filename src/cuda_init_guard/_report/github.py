@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from cuda_init_guard._model import Report
+from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import advice, repository, text
 
 _DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})

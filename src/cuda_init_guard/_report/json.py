@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from cuda_init_guard._model import Finding, Report, Site
+from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import advice
 
 SCHEMA = 1
@@ -38,7 +39,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "harm": advice.harm(finding),
         "fix": advice.fix(finding),
         **{name: _site(getattr(finding, name)) for name in ("culprit", "entry", "trigger", "use")},
-        "changes": [{"variable": v, "old": old, "new": new} for v, old, new in finding.changes],
+        "changes": [change._asdict() for change in finding.changes],
         "chain": [_site(site) for site in finding.chain],
         "stack": [_site(site) for site in finding.stack],
         "processes": [process._asdict() for process in finding.processes],

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from cuda_init_guard._frames import USER
-from cuda_init_guard._model import Finding, Site
+from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._report import advice, text
+from cuda_init_guard._system.frames import USER
 
 
 def root() -> Path:
@@ -26,8 +26,7 @@ def relative(site: Site) -> str | None:
 def anchor(finding: Finding) -> Site:
     """The user's own line, or failing that the nearest line that is in the repository."""
     candidates = [finding.entry, *reversed(finding.chain), finding.trigger]
-    fallback = finding.entry or finding.culprit
-    return next((site for site in candidates if site and relative(site)), fallback)
+    return next((site for site in candidates if site and relative(site)), finding.own_line)
 
 
 def message(finding: Finding) -> str:

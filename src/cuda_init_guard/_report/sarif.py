@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from cuda_init_guard import __version__
-from cuda_init_guard._model import Finding, Report, Site
-from cuda_init_guard._report import advice, repository, text
+from cuda_init_guard._base import __version__
+from cuda_init_guard._model.finding import IN_CODE, Finding, Site
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._report import repository, text
+from cuda_init_guard._rules import RULES
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 # In a SARIF message, brackets make a link and braces a placeholder.
@@ -17,8 +19,7 @@ _LITERAL = str.maketrans({"[": "\\[", "]": "\\]", "\\": "\\\\", "{": "{{", "}": 
 
 def render(report: Report) -> str:
     rules = [
-        {"id": rule, "shortDescription": {"text": summary}}
-        for rule, summary in advice.RULE_SUMMARIES.items()
+        {"id": rule.name, "shortDescription": {"text": rule.summary}} for rule in RULES.values()
     ]
     remarks = [("error", gap) for gap in report.gaps] + [("note", note) for note in report.notes]
     remarks += [("note", f"No longer matches: {entry}") for entry in report.unused]
@@ -56,12 +57,12 @@ def _location(site: Site) -> dict[str, Any]:
 def _result(finding: Finding) -> dict[str, Any]:
     steps = [site for site in (*finding.chain, finding.trigger, finding.use) if site]
     flow = {"locations": [{"location": _location(site)} for site in steps or [finding.culprit]]}
-    suppression = {"kind": "inSource" if finding.accepted_by == "allowed()" else "external"}
+    suppression = {"kind": "inSource" if finding.accepted_by == IN_CODE else "external"}
     if finding.reason:
         suppression["justification"] = finding.reason
     return {
         "ruleId": finding.rule,
-        "ruleIndex": list(advice.RULE_SUMMARIES).index(finding.rule),
+        "ruleIndex": list(RULES).index(finding.rule),
         "level": finding.level,
         "message": _message(repository.message(finding)),
         "locations": [_location(repository.anchor(finding))],

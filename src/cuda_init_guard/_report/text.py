@@ -4,16 +4,14 @@ import os
 import textwrap
 from typing import Any, NamedTuple
 
-from cuda_init_guard._frames import TORCH
-from cuda_init_guard._model import Finding, Report, Site
+from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import advice
+from cuda_init_guard._rules import RULES
+from cuda_init_guard._system.frames import TORCH
 
 _WIDTH, _LABEL_COLUMN, _MOST_PROCESSES = 100, 66, 16
 _COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "culprit": "1", "dim": "2"}
-_TRIGGER_LABELS = {
-    "fork-after-init": ("Fork:", "Child:"),
-    "stale-visible-devices": ("Write:", "Use:"),
-}
 _GPUS = {
     "real": "real GPUs",
     "simulated": "simulated GPUs",
@@ -22,6 +20,8 @@ _GPUS = {
 
 
 class Style(NamedTuple):
+    """What the place that the text goes to can show, and how much its reader wants."""
+
     colour: bool = False
     encoding: str = "utf-8"
     verbose: bool = False
@@ -76,8 +76,7 @@ def render(report: Report, style: Style) -> str:
 
 def closing(report: Report, style: Style) -> str:
     """The last words of a program whose findings were printed as they happened."""
-    never_ran = [note for note in report.notes if " never ran" in note]
-    if not (never_ran or report.gaps or any(not f.allowed for f in report.findings)):
+    if not (report.never_ran or report.gaps or any(not f.allowed for f in report.findings)):
         return ""
     lines = [*_remarks(report, style), _summary_line(report, style)]
     elsewhere = [f for f in report.findings if all(p.pid != os.getpid() for p in f.processes)]
@@ -93,7 +92,8 @@ def brief(finding: Finding, style: Style = PLAIN) -> str:
 
 def block(finding: Finding, style: Style) -> str:
     lines = [style.line(_title(finding), finding.level), *_tree(finding, style)]
-    sites = zip(_TRIGGER_LABELS.get(finding.rule, ()), (finding.trigger, finding.use), strict=False)
+    rule = RULES[finding.rule]
+    sites = (f"{rule.trigger_label}:", finding.trigger), (f"{rule.use_label}:", finding.use)
     lines += [style.line(f"  {label:<8}{_row(site)}") for label, site in sites if site]
     fields = {
         "Change:": advice.changes(finding),
@@ -128,12 +128,12 @@ def _row(site: Site) -> str:
 def _tree(finding: Finding, style: Style) -> list[str]:
     lines = []
     for depth, site in enumerate(finding.chain):
-        is_culprit = site[:2] == finding.culprit[:2]
-        is_entry = finding.entry is not None and site[:2] == finding.entry[:2]
+        is_culprit = site.is_at(finding.culprit)
+        is_entry = site.is_at(finding.entry)
         labels = ["your line"] if is_entry and not site.distribution else []
         if is_culprit and site.distribution:
             labels.append(f"{site.distribution} {site.version}")
-        if is_culprit and finding.first and finding.rule.startswith("early"):
+        if is_culprit and finding.first and RULES[finding.rule].is_hazard:
             labels.append("first touch")
         told = is_culprit or is_entry or site.origin == TORCH or depth == 0
         indent = "   " * (depth - 1) + style.branch if depth else ""

@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cuda_init_guard._settings import CARDS_VARIABLE, SetupError
+from cuda_init_guard._base import SetupError
+from cuda_init_guard._system.machine import CARDS_VARIABLE
 
 _SOURCES = Path(__file__).with_name("c")
 # Library -> its C files, and the names that it exports although it does not support them.

@@ -1,1 +1,1 @@
-"""Everything that patches the watched process."""
+"""Hooks on Python itself: imports, the environment, the window and the exit status."""

@@ -5,8 +5,6 @@ importlib's helpers are replaced instead: the lock around each `import` statemen
 every loader, and the call that runs a module, which also sees `loader.exec_module(module)`.
 """
 
-from __future__ import annotations
-
 import _imp
 import sys
 from _thread import get_ident
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_bootstrap: Any = sys.modules["_frozen_importlib"]
+_bootstrap: "Any" = sys.modules["_frozen_importlib"]
 _HELPERS = ("_ModuleLockManager", "_call_with_frames_removed")
 _UNWATCHED = sys.stdlib_module_names | {"cuda_init_guard"}
 
@@ -25,7 +23,7 @@ class ImportWatch:
     """Calls `before(name, is_native)` and `after(name, file)`; `file` is empty for no module."""
 
     def __init__(
-        self, before: Callable[[str, bool], None], after: Callable[[str, str], None]
+        self, before: "Callable[[str, bool], None]", after: "Callable[[str, str], None]"
     ) -> None:
         self._before = before
         self._after = after
@@ -48,10 +46,12 @@ class ImportWatch:
         vars(_bootstrap).update(self._originals)
         self._originals = {}
 
-    def _lock_manager(self, original: Any) -> type:
+    def _lock_manager(self, original: "Any") -> type:
         watch = self
 
         class _ModuleLockManager:
+            """Stands in for importlib's class of this name."""
+
             def __init__(self, name: str) -> None:
                 self._name = name
                 self._lock = original(name)
@@ -75,10 +75,10 @@ class ImportWatch:
 
         return _ModuleLockManager
 
-    def _module_runner(self) -> Any:
+    def _module_runner(self) -> "Any":
         entering, leaving = self._entering, self._leaving
 
-        def _call_with_frames_removed(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def _call_with_frames_removed(function: "Any", *args: "Any", **kwargs: "Any") -> "Any":
             module = entering(function, args)
             try:
                 return function(*args, **kwargs)
@@ -92,7 +92,7 @@ class ImportWatch:
         code = runner.__code__.replace(co_filename=file)
         return type(runner)(code, vars(_bootstrap), None, None, runner.__closure__)
 
-    def _entering(self, function: Any, args: tuple[Any, ...]) -> tuple[str, str] | None:
+    def _entering(self, function: "Any", args: "tuple[Any, ...]") -> tuple[str, str] | None:
         if function is exec:
             name, file = args[1].get("__name__"), getattr(args[0], "co_filename", "")
         elif function is _imp.create_dynamic:
@@ -111,7 +111,7 @@ class ImportWatch:
             self._after(name, file)
 
 
-def namespace_of(module: object) -> dict[str, Any]:
+def namespace_of(module: object) -> "dict[str, Any]":
     """A module's globals. Ordinary attribute access would load a lazy module."""
     try:
         return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from cuda_init_guard._frames import Stack, capture
+from cuda_init_guard._system.frames import Stack, capture
 
 Probe = Callable[[Callable[[], Stack]], None]
 
@@ -21,8 +21,8 @@ def trace(files: frozenset[str], probe: Probe) -> None:
         last_line = frame.f_lineno
 
         def blamed() -> Stack:
-            *outer, (file, _, function, module) = capture(frame)
-            return [*outer, (file, last_line, function, module)]
+            *outer, inner = capture(frame)
+            return [*outer, inner._replace(line=last_line)]
 
         def stepped(frame: FrameType, _event: str, _argument: object) -> Any:
             nonlocal last_line

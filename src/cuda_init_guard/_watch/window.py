@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
-from cuda_init_guard._frames import MAIN_MODULES, capture, is_import_machinery, is_importing
+from cuda_init_guard._model.touch import BEFORE_READY, BEFORE_TARGET, IMPORTING, When
+from cuda_init_guard._system.frames import MAIN_MODULES, capture, is_import_machinery, is_importing
 from cuda_init_guard._watch.imports import namespace_of
 
 TYPE_CHECKING = False
@@ -14,15 +15,20 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-    from cuda_init_guard._frames import Stack
+    from cuda_init_guard._system.frames import Stack
     from cuda_init_guard._watch.imports import ImportWatch
 
 
+_PHASES = {"imports": IMPORTING, "ready": BEFORE_READY}
+
+
 class Window:
+    """The time before the engine's initialisation. It closes once, and never opens again."""
+
     def __init__(self, imports: ImportWatch, closing: Callable[[], None]) -> None:
         self.open = True
         self.until = "imports"
-        self.label = ""  # Words for the window's end, where `until` does not give them.
+        self.phase = ""  # Where somebody else closes the window, and `until` does not say when.
         self._imports = imports
         self._closing = closing
         self._inherited: Stack = []
@@ -37,12 +43,13 @@ class Window:
             self._module, self._path = module if function else "", function.split(".")
         self.hook_target()
 
-    @property
-    def when(self) -> str:
-        words = {"imports": "during an import", "ready": "before ready()"}
-        return self.label or words.get(self.until, f"before {self.until}")
+    def why_early(self, stack: Stack) -> When | None:
+        if not self._is_early(stack):
+            return None
+        phase = self.phase or _PHASES.get(self.until)
+        return When(phase) if phase else When(BEFORE_TARGET, self.until)
 
-    def is_early(self, stack: Stack) -> bool:
+    def _is_early(self, stack: Stack) -> bool:
         if not self.open or self.until != "imports":
             return self.open
         depth = len(self._inherited)
@@ -76,7 +83,8 @@ class Window:
         """Catches a target that runs before its own module has finished loading."""
         if self._module and self.open:
             self.hook_target()
-            if self._unhook and any(frame[2:] == (self._module, self._path[-1]) for frame in stack):
+            name = self._path[-1]
+            if self._unhook and any(f.module == self._module and f.function == name for f in stack):
                 self._close_if_running()
 
     def _close_if_running(self) -> None:
@@ -112,7 +120,7 @@ class Window:
     def _wrap(self, owner: Any, name: str, function: Any) -> None:
         from contextlib import nullcontext
 
-        from cuda_init_guard._decorate import within
+        from cuda_init_guard._system.decorate import within
 
         def entered() -> nullcontext[None]:
             self.close()

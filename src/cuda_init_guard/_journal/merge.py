@@ -1,0 +1,95 @@
+"""One finding for each rule and culprit line, across calls, processes and hosts."""
+
+import hashlib
+from collections import Counter
+from dataclasses import replace
+
+from cuda_init_guard._model.finding import IN_CODE, Finding, Process
+from cuda_init_guard._model.touch import combined
+from cuda_init_guard._rules import absorber_of
+
+_Line = tuple[str, str, int, str]  # Rule, module, line number and source.
+
+
+class _Sightings:
+    """All that was seen of one line. The sighting that says the most speaks for it."""
+
+    def __init__(self, speaker: Finding) -> None:
+        self.speaker = speaker
+        self.processes: set[Process] = set()
+        self.effects = speaker.effects
+        self.count = 0
+        self.first = False
+
+    def add(self, finding: Finding, count: int) -> None:
+        if finding is not self.speaker and _rank(finding) < _rank(self.speaker):
+            self.speaker = finding
+        if finding.effects != self.effects:
+            self.effects = combined(self.effects, finding.effects)
+        self.count += count
+        self.first |= finding.first
+
+    def finding(self) -> Finding:
+        processes = sorted(self.processes, key=lambda process: (process.host, process.pid))
+        totals = {"count": self.count, "first": self.first, "effects": self.effects}
+        return replace(self.speaker, processes=processes, **totals)  # type: ignore[arg-type]
+
+
+class Merger:
+    """Takes sightings in any order. Only the order of the findings follows theirs."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[tuple[_Line, str], _Sightings] = {}
+
+    def add(self, finding: Finding, process: Process, count: int) -> None:
+        site = finding.culprit
+        key = (absorber_of(finding.rule), site.owner, site.line, site.source), site.file
+        if key not in self._by_file:
+            self._by_file[key] = _Sightings(finding)
+        self._by_file[key].add(finding, count)
+        self._by_file[key].processes.add(process)
+
+    def findings(self) -> list[Finding]:
+        merged: dict[tuple[_Line, int], _Sightings] = {}
+        numbers = self._number_files()
+        for (line, file), seen in self._by_file.items():
+            finding = seen.finding()
+            total = merged.setdefault((line, numbers[line, file]), _Sightings(finding))
+            total.add(finding, finding.count)
+            total.processes |= seen.processes
+        findings = [total.finding() for total in merged.values()]
+        _fingerprint(findings)
+        return findings
+
+    def _number_files(self) -> dict[tuple[_Line, str], int]:
+        """Hosts may keep one file under different paths; on one host, two paths are two files."""
+        numbers: dict[tuple[_Line, str], int] = {}
+        used: dict[tuple[_Line, str], int] = {}  # By line and host.
+        for line, file in sorted(self._by_file):
+            hosts = {(line, process.host) for process in self._by_file[line, file].processes}
+            numbers[line, file] = number = max(used.get(host, 0) for host in hosts)
+            used |= dict.fromkeys(hosts, number + 1)
+        return numbers
+
+
+def _rank(finding: Finding) -> tuple[object, ...]:
+    """The lowest speaks. An accepted sighting never hides another, and no tie is left to order."""
+    sites = finding.culprit, finding.entry, finding.trigger, finding.use
+    return (
+        finding.accepted_by == IN_CODE,
+        finding.rule != absorber_of(finding.rule),
+        finding.level != "error",
+        finding.entry is None,
+        finding.call,
+        [(site.file, site.line) if site else ("", 0) for site in sites],
+        finding.reason or "",
+    )
+
+
+def _fingerprint(findings: list[Finding]) -> None:
+    twins: Counter[tuple[str, ...]] = Counter()
+    for finding in sorted(findings, key=lambda f: (f.culprit.path, f.culprit.line, f.culprit.file)):
+        identity = finding.rule, finding.culprit.owner, finding.culprit.function, finding.call
+        twins[identity] += 1
+        text = ascii((*identity, twins[identity]))
+        finding.fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Plain records, which every layer above shares."""

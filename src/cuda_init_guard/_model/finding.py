@@ -1,0 +1,93 @@
+"""A finding, and the places and processes that it names."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cuda_init_guard._model.touch import Change, When
+from cuda_init_guard._system.frames import MAIN_MODULES, is_within
+
+IN_CODE, BY_PATTERN, BY_BASELINE = "allowed()", "allow", "baseline"  # Who accepted a finding.
+
+
+class Site(NamedTuple):
+    """A place in code. `line` is 0 where only the file is known."""
+
+    file: str
+    line: int
+    function: str
+    module: str
+    distribution: str | None = None
+    version: str | None = None
+    source: str = ""
+    path: str = ""  # The short form of `file`, for people.
+    origin: str = ""
+
+    @property
+    def owner(self) -> str:
+        """The module's name, or a script's file name, since every script is `__main__`."""
+        is_script = self.module in MAIN_MODULES and self.file.endswith(".py")
+        return os.path.basename(self.file) if is_script else self.module
+
+    @property
+    def location(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else self.path
+
+    def is_at(self, other: Site | None) -> bool:
+        return other is not None and (self.file, self.line) == (other.file, other.line)
+
+    def is_in(self, package: str) -> bool:
+        return is_within(self.module, package)
+
+
+class Process(NamedTuple):
+    """A process that saw a finding."""
+
+    host: str
+    pid: int
+    rank: int | None
+
+
+@dataclass(repr=False)
+class Finding:
+    """One rule broken at one line. docs/reference.md describes the public fields."""
+
+    rule: str
+    level: str
+    call: str
+    effects: list[str]
+    first: bool
+    culprit: Site
+    entry: Site | None = None
+    trigger: Site | None = None
+    use: Site | None = None
+    chain: list[Site] = field(default_factory=list)
+    stack: list[Site] = field(default_factory=list)
+    trigger_stack: list[Site] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    when: When | None = None
+    detail: str = ""  # What a failed import raised.
+    torch: str | None = None
+    count: int = 1
+    processes: list[Process] = field(default_factory=list)
+    fingerprint: str = ""
+    accepted_by: str | None = None
+    reason: str | None = None
+    fails: bool = False
+
+    @property
+    def allowed(self) -> bool:
+        return self.accepted_by is not None
+
+    @property
+    def own_line(self) -> Site:
+        """The line for the user to move."""
+        return self.entry or self.culprit
+
+    def ran_in(self, package: str) -> bool:
+        return any(site.is_in(package) for site in self.stack)
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.rule} at {self.culprit.location}>"

@@ -1,0 +1,84 @@
+"""A touch of CUDA, its effects, and the breach of a rule that it can lead to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from cuda_init_guard._system.frames import Frame, Stack
+
+READS_COUNT = "reads-count"
+CACHES_COUNT = "caches-count"
+POISONS_FORK = "poisons-fork"
+STARTS_DRIVER = "starts-driver"
+INITIALIZES_TORCH = "initializes-torch"
+EFFECTS = (READS_COUNT, CACHES_COUNT, POISONS_FORK, STARTS_DRIVER, INITIALIZES_TORCH)
+
+COUNT = (READS_COUNT, CACHES_COUNT)
+DRIVER = (POISONS_FORK, STARTS_DRIVER)
+INIT = (CACHES_COUNT, POISONS_FORK, STARTS_DRIVER, INITIALIZES_TORCH)
+
+# The phases in which a touch is early.
+IMPORTING = "importing"
+BEFORE_READY = "before-ready"
+BEFORE_TARGET = "before-target"
+BEFORE_TESTS = "before-tests"
+FORBIDDEN = "forbidden"
+
+Effects = tuple[str, ...]
+Variables = Mapping[str, str | None]  # The value of each watched environment variable.
+
+
+class Change(NamedTuple):
+    """A variable that no longer has the value that CUDA read. None stands for unset."""
+
+    variable: str
+    old: str | None
+    new: str | None
+
+
+class When(NamedTuple):
+    """Why a touch is early. `target` is the function that BEFORE_TARGET waits for."""
+
+    phase: str
+    target: str = ""
+
+
+class Touch:
+    """One call that reads or starts CUDA state, with the circumstances that rules ask about."""
+
+    def __init__(
+        self,
+        call: str,
+        effects: Effects,
+        stack: Stack,
+        variables: Variables,
+        *,
+        asks: bool = True,
+        early: When | None = None,
+    ) -> None:
+        self.call = call
+        self.effects = effects
+        self.stack = stack or [Frame("<unknown>", 0, "<unknown>", "")]
+        self.variables = variables
+        self.asks = asks  # False where CUDA starts as a side effect, and no answer is wanted.
+        self.early = early
+        self.first = False
+
+
+class Incident(NamedTuple):
+    """One breach of a rule. For a harm, `touch` is the one that froze the state."""
+
+    rule: str
+    touch: Touch
+    trigger: Stack | None = None
+    use: Stack | None = None
+    changes: Sequence[Change] = ()
+    when: When | None = None
+    detail: str = ""
+
+
+def only_counts(effects: Iterable[str]) -> bool:
+    return set(effects) <= set(COUNT)
+
+
+def combined(some: Iterable[str], others: Iterable[str]) -> list[str]:
+    return sorted({*some, *others} & set(EFFECTS), key=EFFECTS.index)

@@ -1,0 +1,1 @@
+"""One armed process, from start to exit."""

@@ -1,0 +1,125 @@
+"""From raw stacks to a finding: the culprit, the entry, the trigger and the chain between them."""
+
+import linecache
+import os
+import sys
+from itertools import groupby, takewhile
+
+from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._model.touch import Incident, Touch
+from cuda_init_guard._rules import RULES
+from cuda_init_guard._system.distributions import distribution_of
+from cuda_init_guard._system.frames import (
+    GUARD,
+    LIBRARY,
+    STDLIB,
+    TORCH,
+    USER,
+    Frame,
+    Stack,
+    culprit_index,
+    is_import_machinery,
+    is_within,
+    origin,
+    package_of,
+    split_installed,
+)
+
+# These keep a record well under the journal's limit, whatever the recursion depth.
+_OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
+# `%env` in a notebook is the cell's own write.
+_MAGICS = ("IPython.core.interactiveshell", "IPython.core.magics.osm")
+
+
+class Blame:
+    """Makes findings. Short paths start from `start_folder`."""
+
+    def __init__(self, start_folder: str, checked_packages: tuple[str, ...] = ()) -> None:
+        self._start_folder = os.path.join(start_folder, "")
+        self._checked_packages = checked_packages
+
+    def finding(self, incident: Incident, torch: str | None) -> Finding:
+        rule, touch, stack = RULES[incident.rule], incident.touch, incident.touch.stack
+        culprit = culprit_index(stack, rule.see_through)
+        first = min(_bootstrap_frames(stack), culprit)
+        own = [index for index in range(first, culprit + 1) if self._is_own(stack[index])]
+        return Finding(
+            rule=incident.rule,
+            level=rule.level(touch.effects),
+            call=_public_name(touch),
+            effects=list(touch.effects),
+            first=touch.first,
+            culprit=self._site(stack[culprit]),
+            entry=self._site(stack[own[-1]]) if own else None,
+            trigger=self._culprit(incident.trigger),
+            use=self._culprit(incident.use),
+            chain=[self._site(stack[index]) for index in _chain(stack, culprit, own)[-50:]],
+            stack=self._whole(stack),
+            trigger_stack=self._whole(incident.trigger or []),
+            changes=list(incident.changes),
+            when=incident.when,
+            detail=incident.detail,
+            torch=torch,
+        )
+
+    def _is_own(self, frame: Frame) -> bool:
+        checked = any(is_within(frame.module, name) for name in self._checked_packages)
+        return origin(frame) == USER or (checked and origin(frame) != STDLIB)
+
+    def _culprit(self, stack: Stack | None) -> Site | None:
+        return self._site(stack[culprit_index(stack, _MAGICS)]) if stack else None
+
+    def _whole(self, stack: Stack) -> list[Site]:
+        kept = stack[:_OUTER_FRAMES] + stack[_OUTER_FRAMES:][-_INNER_FRAMES:]
+        return [self._site(frame, with_source=False) for frame in kept if origin(frame) != GUARD]
+
+    def _site(self, frame: Frame, with_source: bool = True) -> Site:
+        file, line = frame.file, frame.line
+        source = linecache.getline(file, line).strip()[:_SOURCE_LENGTH] if with_source else ""
+        if cell := _notebook_cell(file):
+            file = path = cell
+        else:
+            file = file if file.startswith("<") else os.path.join(self._start_folder, file)
+            file = os.path.normpath(file)
+            path = split_installed(file)[1] or file.removeprefix(self._start_folder)
+        name, version = distribution_of(file)
+        return Site(
+            file, line, frame.function, frame.module, name, version, source, path, origin(frame)
+        )
+
+
+def _bootstrap_frames(stack: Stack) -> int:
+    """xdist and multiprocessing start workers with `python -c`, whose code is not the user's."""
+    count = len(list(takewhile(lambda frame: frame.file == "<string>", stack)))
+    return 0 if any(map(is_import_machinery, stack[count : count + 1])) else count
+
+
+def _chain(stack: Stack, culprit: int, own: list[int]) -> list[int]:
+    """One hop for each package, from the user's code (or else the first import) to the call."""
+    imports = (index for index, frame in enumerate(stack) if is_import_machinery(frame))
+    start = own[0] if own else min(next(imports, culprit), culprit)
+    shown = [i for i in range(start, len(stack)) if origin(stack[i]) in (USER, LIBRARY, TORCH)]
+    # Below the culprit, torch's frames matter only where an import of torch's own made the call.
+    if not any(index > culprit and stack[index].function == "<module>" for index in shown):
+        shown = [index for index in shown if index <= culprit]
+    hops = [max(run) for _, run in groupby(shown, lambda index: package_of(stack[index].module))]
+    return sorted({*hops, culprit, *own[-1:]})
+
+
+def _public_name(touch: Touch) -> str:
+    """`torch.cuda.get_rng_state`, where the watched call is a private one inside it."""
+    package, _, private = touch.call.rpartition(".")
+    name = touch.call
+    for frame in reversed(touch.stack if private.startswith("_") else []):
+        if not is_within(frame.module, package):
+            break
+        if frame.function[0] not in "_<":
+            name = f"{package}.{frame.function}"
+    return name
+
+
+def _notebook_cell(file: str) -> str:
+    """IPython's own name for a cell, such as `Cell In[3]`."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    name_of = getattr(getattr(get_shell and get_shell(), "compile", None), "format_code_name", None)
+    return " ".join(name_of(file) or ()) if name_of else ""

@@ -1,0 +1,96 @@
+"""`fork-after-init`."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER, Incident
+from cuda_init_guard._rules import symptoms
+from cuda_init_guard._rules.fixes import DROP_PRELOAD, Fix, Kind, restart_kernel
+from cuda_init_guard._rules.rule import Rule
+from cuda_init_guard._system.frames import LIBRARY, USER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.history import History
+    from cuda_init_guard._model.touch import Touch
+    from cuda_init_guard._system.frames import Stack
+
+_AFTER_FORK = Kind("after-fork", "run {place} after the fork")
+_NO_FORK = Kind("no-fork", "start a new interpreter (spawn or subprocess) instead of forking")
+# A module in the stack of the fork -> how to start children safely there. The first match wins.
+_FORKERS = {
+    "gunicorn": DROP_PRELOAD,
+    "pytest_forked": Kind("clean-collection", "keep CUDA out of collection and of unforked tests"),
+    "torch.utils.data": Kind(
+        "spawn-loader", 'keep CUDA out of the dataset, or pass multiprocessing_context="spawn"'
+    ),
+    "billiard": Kind(
+        "solo-celery", "run Celery with --pool solo, or move the call into worker_process_init"
+    ),
+    "multiprocessing.forkserver": Kind(
+        "no-preload", "take that module out of set_forkserver_preload()"
+    ),
+    "concurrent.futures": Kind(
+        "spawn-executor", 'pass mp_context=multiprocessing.get_context("spawn")'
+    ),
+    "multiprocessing": Kind("spawn", 'start the child with multiprocessing.get_context("spawn")'),
+}
+
+
+class ForkAfterInit(Rule):
+    """A forked child uses CUDA that its parent had touched."""
+
+    name = "fork-after-init"
+    summary = "A forked child used CUDA that its parent had already touched."
+    trigger_label, use_label = "Fork", "Child"
+
+    def touched(self, touch: Touch, history: History) -> Iterator[Incident]:
+        if touch.asks and INITIALIZES_TORCH in touch.effects:
+            yield from self._used(touch, history)
+
+    def returned(self, touch: Touch, result: object, history: History) -> Iterator[Incident]:
+        # The parent started the driver behind torch's back, and this child now sees no GPU.
+        if result is False and STARTS_DRIVER in history.frozen_by and history.driver_has_devices:
+            yield from self._used(touch, history)
+
+    def _used(self, touch: Touch, history: History) -> Iterator[Incident]:
+        if (fork := history.bad_fork) is not None:
+            use = _own_part(touch.stack, fork)
+            yield Incident(self.name, history.frozen_by[POISONS_FORK], trigger=fork, use=use)
+
+    def is_waiting(self, history: History) -> bool:
+        return history.bad_fork is not None
+
+    def headline(self, finding: Finding) -> str:
+        return "a forked child tried to use CUDA that its parent had touched"
+
+    def harm(self, finding: Finding) -> str:
+        return f"The child cannot use CUDA: {symptoms.in_forked_child(finding)}."
+
+    def fixes(self, finding: Finding) -> Iterator[Fix]:
+        yield Fix(_AFTER_FORK, finding.own_line)
+        yield Fix(_safe_start(finding), finding.trigger)
+        yield from restart_kernel(finding)
+
+
+def _own_part(stack: Stack, fork: Stack) -> Stack:
+    """A forked child starts out with its parent's frames, which did not make the call."""
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(stack, fork, strict=False))
+    return stack[len(list(shared)) :] or stack
+
+
+def _safe_start(finding: Finding) -> Kind:
+    stack = finding.trigger_stack
+    if any(site.file.endswith("forkserver.py") for site in stack):
+        return _FORKERS["multiprocessing.forkserver"]
+    # A library or the user's code that forks by itself is not the launcher further out.
+    own = (place for place, site in enumerate(stack) if site.origin in (USER, LIBRARY))
+    inner = stack[max(own, default=0) :]
+    if any(site.is_in("pytest_forked") for site in stack[-6:]):
+        inner = stack  # It forks through a helper library.
+    known = (kind for name, kind in _FORKERS.items() if any(site.is_in(name) for site in inner))
+    return next(known, _NO_FORK)

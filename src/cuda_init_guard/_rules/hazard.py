@@ -1,0 +1,85 @@
+"""What the rules for an early touch have in common."""
+
+from __future__ import annotations
+
+from cuda_init_guard._model.touch import (
+    BEFORE_READY,
+    BEFORE_TARGET,
+    BEFORE_TESTS,
+    FORBIDDEN,
+    IMPORTING,
+    Incident,
+    When,
+)
+from cuda_init_guard._rules.fixes import (
+    DEFER,
+    DROP_PRELOAD,
+    Fix,
+    Kind,
+    ask_stateless,
+    restart_kernel,
+)
+from cuda_init_guard._rules.rule import Rule
+from cuda_init_guard._system.frames import USER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.history import History
+    from cuda_init_guard._model.touch import Touch
+
+_AFTER_ENGINE = Kind("after-engine", "run {place} only after the engine has started")
+_OUT_OF_BLOCK = Kind("out-of-block", "move {place} out of the block")
+_INTO_FIXTURE = Kind("into-fixture", "move {place} into a fixture")
+_SAFE_SKIP = Kind(
+    "safe-skip",
+    "skip with a condition that leaves CUDA alone: "
+    "pytest.mark.skipif(not cuda_init_guard.stateless.is_available(), reason=...)",
+)
+# Phase -> its words, and how to make a touch later than that.
+_PHASES = {
+    IMPORTING: ("during an import", DEFER),
+    BEFORE_TESTS: ("before the first test", DEFER),
+    BEFORE_READY: ("before ready()", _AFTER_ENGINE),
+    BEFORE_TARGET: ("before {}", _AFTER_ENGINE),
+    FORBIDDEN: ("inside forbid()", _OUT_OF_BLOCK),
+}
+
+
+def when_in_words(when: When | None) -> str:
+    return _PHASES[when.phase][0].format(when.target) if when else ""
+
+
+def when_from_words(words: str) -> When:
+    """For journals of version 1, which hold only the words."""
+    phases = (When(phase) for phase, (known, _) in _PHASES.items() if known == words)
+    return next(phases, When(BEFORE_TARGET, words.removeprefix("before ")))
+
+
+class Hazard(Rule):
+    """A rule that an early touch breaks, if it has the effects that the rule covers."""
+
+    is_hazard = True
+
+    def covers(self, effects: Sequence[str]) -> bool:
+        raise NotImplementedError
+
+    def touched(self, touch: Touch, history: History) -> Iterator[Incident]:
+        if touch.early and self.covers(touch.effects):
+            yield Incident(self.name, touch, when=touch.early)
+
+    def fixes(self, finding: Finding) -> Iterator[Fix]:
+        phase = finding.when.phase if finding.when else IMPORTING
+        culprit = finding.culprit
+        in_test = culprit.origin == USER and "test" in culprit.path and finding.ran_in("_pytest")
+        if in_test and phase != FORBIDDEN:
+            yield Fix(_SAFE_SKIP, culprit)
+            yield Fix(_INTO_FIXTURE, culprit)
+            return
+        yield Fix(_PHASES[phase][1], finding.own_line)
+        yield from ask_stateless(finding)
+        if finding.ran_in("gunicorn"):
+            yield Fix(DROP_PRELOAD)
+        yield from restart_kernel(finding)

@@ -1,0 +1,115 @@
+"""`stale-visible-devices`."""
+
+from __future__ import annotations
+
+from cuda_init_guard._model.touch import (
+    CACHES_COUNT,
+    INITIALIZES_TORCH,
+    READS_COUNT,
+    STARTS_DRIVER,
+    Change,
+    Incident,
+)
+from cuda_init_guard._rules import symptoms
+from cuda_init_guard._rules.fixes import Fix, Kind, ask_stateless, restart_kernel
+from cuda_init_guard._rules.rule import Rule
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.history import History
+    from cuda_init_guard._model.touch import Touch
+
+_UNSET_MEANS = {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
+_WRITE_EARLIER = Kind("write-earlier", "run {place} before {other}")
+_GIVE_ACTOR_GPUS = Kind(
+    "give-actor-gpus",
+    "This is the usual Ray case: an actor with num_gpus=0 imports under an empty list. "
+    "Give it num_gpus, or set RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES=1.",
+    aside=True,
+)
+
+
+class StaleVisibleDevices(Rule):
+    """CUDA is asked something while the device list differs from the one that it keeps."""
+
+    name = "stale-visible-devices"
+    summary = "The device list changed after it was frozen."
+    trigger_label, use_label = "Write", "Use"
+
+    def touched(self, touch: Touch, history: History) -> Iterator[Incident]:
+        stale = {
+            history.frozen_by[kept]: changes
+            for kept in _relies_on(touch, history.initialized)
+            if (changes := _changes(kept, history))
+        }
+        for culprit, changes in stale.items():
+            write = history.writes.get((changes[0].variable, changes[0].new))
+            yield Incident(self.name, culprit, trigger=write, use=touch.stack, changes=changes)
+
+    def is_waiting(self, history: History) -> bool:
+        # Once an initialisation has survived, it is reported and no error is left to annotate.
+        return not history.initialized_since_write and any(
+            _changes(kept, history) for kept in (CACHES_COUNT, STARTS_DRIVER)
+        )
+
+    def headline(self, finding: Finding) -> str:
+        variables = " and ".join(change.variable for change in finding.changes)
+        if STARTS_DRIVER in finding.effects:
+            return f"{variables} changed after the device list was frozen"
+        return f"{variables} changed after the count was cached"
+
+    def harm(self, finding: Finding) -> str:
+        if STARTS_DRIVER not in finding.effects:
+            larger = f"If that is the larger, it ends in {symptoms.COUNT_ASSERT}."
+            return f"{symptoms.torch_release(finding)} keeps the old count. {larger}"
+        if _was_empty(finding):
+            return f"The empty list stays in force, which ends in {symptoms.NO_GPUS}."
+        return "The driver ignores the new value, so work silently lands on the old list's GPUs."
+
+    def fixes(self, finding: Finding) -> Iterator[Fix]:
+        yield Fix(_WRITE_EARLIER, finding.trigger, finding.own_line)
+        yield from ask_stateless(finding)
+        if _was_empty(finding):
+            yield Fix(_GIVE_ACTOR_GPUS)
+        yield from restart_kernel(finding)
+
+
+def _relies_on(touch: Touch, initialized: bool) -> tuple[str, ...]:
+    """Which frozen states a call's answer comes from. A fresh count comes from neither."""
+    effects = touch.effects if touch.asks else ()
+    if INITIALIZES_TORCH in effects:
+        return CACHES_COUNT, STARTS_DRIVER
+    if STARTS_DRIVER in effects or (READS_COUNT in effects and initialized):
+        return (STARTS_DRIVER,)
+    return (CACHES_COUNT,) if CACHES_COUNT in effects else ()
+
+
+def _changes(kept: str, history: History) -> list[Change]:
+    """The differences that make the state `kept` (the count, or the driver's list) wrong."""
+    if not (touch := history.frozen_by.get(kept)):
+        return []
+    then, now = touch.variables, history.variables
+    return [
+        Change(name, then[name], now[name])
+        for name in history.device_variables
+        if _meaning(kept, name, then[name]) != _meaning(kept, name, now[name])
+    ]
+
+
+def _meaning(kept: str, name: str, value: str | None) -> object:
+    if name in _UNSET_MEANS:
+        return None if kept == CACHES_COUNT else value or _UNSET_MEANS[name]
+    if value is None:
+        return None
+    entries = [entry.strip() for entry in value.split(",")]
+    # An empty or negative entry ends the list.
+    ends = (place for place, entry in enumerate(entries) if entry[:1] in ("", "-"))
+    listed = entries[: next(ends, None)]
+    return len(listed) if kept == CACHES_COUNT else listed
+
+
+def _was_empty(finding: Finding) -> bool:
+    return any(c.old == "" and c.variable not in _UNSET_MEANS for c in finding.changes)

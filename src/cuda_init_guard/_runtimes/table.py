@@ -1,0 +1,94 @@
+"""The form in which a library's calls are described."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from cuda_init_guard._model.touch import COUNT, Effects
+from cuda_init_guard._watch.imports import namespace_of
+
+Version = tuple[int, int]
+
+
+class Call(NamedTuple):
+    """One watched function, and what it does on a machine with a GPU."""
+
+    path: str
+    effects: Effects
+    since: Version = (0, 0)
+    before: Version = (999, 0)
+    required: bool = False  # Without it the guard cannot vouch for a run.
+    only_counts_under: str = ""  # A variable that, set to 1, reduces it to a count.
+    asks: bool = True  # False where CUDA starts as a side effect, and a stale list does no harm.
+    probe: bool = False  # Reported when it is tested without being called.
+    enabled_by: str = ""  # Does nothing unless this, its first argument, is true.
+
+    @property
+    def module(self) -> str:
+        return self.path.rpartition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def effects_now(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Effects:
+        if self.enabled_by and not (args[0] if args else kwargs.get(self.enabled_by)):
+            return ()
+        # Libraries set such a variable while they are imported, so it is read at each call.
+        counts = self.only_counts_under and os.environ.get(self.only_counts_under) == "1"
+        return COUNT if counts else self.effects
+
+
+class Library:
+    """A loaded library: its watched calls, and what it knows of its own state."""
+
+    package: str
+    anchor: str  # The module that must have loaded before an instance is made.
+    alias_holders: tuple[str, ...] = ()  # Modules that bind watched functions before the wrappers.
+    # A helper that the library looks up at each call -> the calls that it gives away. These see a
+    # name that was bound before the guard was armed, and the touch that freezes CUDA after the
+    # window has closed.
+    tripwires: Mapping[str, tuple[str, ...]] = {}
+    calls: Mapping[str, Call]  # By path.
+    title = ""  # Its name and version.
+    problem = ""  # Why it cannot be watched.
+    device_variables: tuple[str, ...] = ()  # Those that choose its cards, beyond NVIDIA's.
+
+    @property
+    def initialized(self) -> bool:
+        return False
+
+    @property
+    def count_is_cached(self) -> bool:
+        return False
+
+    def conditions(self) -> dict[str, Any]:
+        """What a report should say of it."""
+        return {}
+
+    def effects_of(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Effects:
+        return call.effects_now(args, kwargs)
+
+    def loaded(self, module: str) -> None:
+        """One of its modules has loaded, and is about to be wrapped."""
+
+    def wrapped(self) -> None:
+        """The wrappers of its anchor are in place."""
+
+    def call_made_by_loading(self, module: str) -> Call | None:
+        """A call that `module` would have made while loading, had this build got that far."""
+        return None
+
+
+def globals_of(module: str) -> dict[str, Any]:
+    """torch.backends.cudnn replaces itself with a proxy, which keeps the module in `m`."""
+    namespace = namespace_of(sys.modules.get(module))
+    return vars(namespace["m"]) if isinstance(namespace.get("m"), ModuleType) else namespace
+
+
+def parse_version(text: str) -> Version | None:
+    found = re.match(r"(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else None

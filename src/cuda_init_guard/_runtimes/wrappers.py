@@ -1,0 +1,158 @@
+"""Puts wrappers on a library's functions, and takes them off again."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+import wrapt
+
+from cuda_init_guard._runtimes.table import Call, Library, globals_of
+from cuda_init_guard._system.frames import Stack
+
+
+class Observer(Protocol):
+    """Whoever is told of the calls."""
+
+    def around(self, call: Call, function: Any, args: Any, kwargs: Any) -> Any: ...
+    def tripped(self, call: Call, caller: FrameType | None) -> None: ...
+    def tested(self, call: Call, caller: FrameType) -> None: ...
+    def touched(self, call: Call, args: Any, kwargs: Any, stack: Stack) -> object: ...
+
+
+class Remarks(Protocol):
+    """Whoever is told of what cannot be watched."""
+
+    def note(self, text: str) -> None: ...
+    def gap(self, text: str) -> None: ...
+
+
+class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """Pickles and copies as a function does: by name, and as itself."""
+
+    _self_path = ""
+    _self_tested: Callable[[FrameType], None] | None = None
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        module, _, name = self._self_path.rpartition(".")
+        if globals_of(self.__module__).get(name) is self:
+            return name
+        # An alias that outlived the window: the module holds the original again.
+        from pkgutil import resolve_name
+
+        return resolve_name, (f"{module}:{name}",)
+
+    def __copy__(self) -> "_Wrapper":
+        return self
+
+    def __deepcopy__(self, _memo: object) -> "_Wrapper":
+        return self
+
+    def __bool__(self) -> bool:
+        if self._self_tested:
+            self._self_tested(sys._getframe(1))
+        return True
+
+
+class _Patch:
+    """One function's name, which holds either the function or its wrapper."""
+
+    def __init__(self, path: str, original: Any, handler: Any, holders: tuple[str, ...]) -> None:
+        self._holders = holders
+        self.module, _, self.name = path.rpartition(".")
+        self.original = original
+        self.wrapper = _Wrapper(original, handler)
+        self.wrapper._self_path = path
+
+    def switch(self, on: bool) -> None:
+        """Leaves alone a name that holds anything else, such as a test's mock."""
+        old, new = (self.original, self.wrapper) if on else (self.wrapper, self.original)
+        for module in (self.module, *self._holders):
+            namespace = globals_of(module)
+            if namespace.get(self.name) is old:
+                namespace[self.name] = new
+
+
+class Wrappers:
+    """The wrappers and tripwires of one library."""
+
+    def __init__(self, library: Library, observer: Observer, remarks: Remarks) -> None:
+        self.library = library
+        self._observer, self._remarks = observer, remarks
+        self._waiting = {call.module for call in library.calls.values()}
+        self._anchor = globals_of(library.anchor)
+        self._wrappers: list[_Patch] = []
+        self._tripwires: list[_Patch] = []
+        self._wrappers_on = self._tripwires_on = False
+        if library.problem:
+            remarks.gap(library.problem)
+
+    def loaded(self, module: str, where: Callable[[], Stack]) -> None:
+        """One of the library's modules has just finished loading."""
+        self._wrap(module)
+        if call := self.library.call_made_by_loading(module):
+            self._observer.touched(call, (), {}, where())
+
+    def wrap_loaded_modules(self) -> None:
+        for module in sorted(self._waiting):
+            spec = globals_of(module).get("__spec__")
+            unfinished = getattr(spec, "_initializing", False) and module != self.library.anchor
+            if module in sys.modules and not unfinished:
+                self._wrap(module)
+
+    def switch(self, wrappers: bool, tripwires: bool) -> None:
+        if (wrappers, tripwires) != (self._wrappers_on, self._tripwires_on):
+            self._wrappers_on, self._tripwires_on = wrappers, tripwires
+            for patches, on in ((self._wrappers, wrappers), (self._tripwires, tripwires)):
+                for patch in patches:
+                    patch.switch(on)
+
+    def _wrap(self, module: str) -> None:
+        if module not in self._waiting:
+            return
+        self._waiting.discard(module)
+        self.library.loaded(module)
+        for call in self.library.calls.values():
+            if call.module == module and (found := self._find(call.path, call.required)):
+                handler = partial(self._around, call)
+                patch = _Patch(call.path, found, handler, self.library.alias_holders)
+                if call.probe:
+                    patch.wrapper._self_tested = partial(self._observer.tested, call)
+                patch.switch(self._wrappers_on)
+                self._wrappers.append(patch)
+        if module == self.library.anchor:
+            self._lay_tripwires(module)
+            self.library.wrapped()
+
+    def _find(self, path: str, required: bool) -> Any:
+        module, _, name = path.rpartition(".")
+        found = globals_of(module).get(name)
+        if not callable(found):
+            remark = self._remarks.gap if required else self._remarks.note
+            remark(f"{self.library.title} has no {path}, so calls of it could not be watched.")
+            return None
+        # A mock may have put back the wrapper of an earlier install().
+        return found.__wrapped__ if type(found) is _Wrapper else found
+
+    def _lay_tripwires(self, module: str) -> None:
+        for name, callers in self.library.tripwires.items():
+            if found := self._find(path := f"{module}.{name}", required=False):
+                calls = {caller: self.library.calls[f"{module}.{caller}"] for caller in callers}
+                patch = _Patch(path, found, partial(self._trip, calls), self.library.alias_holders)
+                patch.switch(self._tripwires_on)
+                self._tripwires.append(patch)
+
+    def _around(self, call: Call, function: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
+        if (self._wrappers_on or self._tripwires_on) and call.effects:
+            return self._observer.around(call, function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _trip(self, calls: dict[str, Call], function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__") == "wrapt.wrappers" and frame.f_back:
+            frame = frame.f_back  # wrapt without its C extension.
+        name = frame.f_code.co_name
+        if self._tripwires_on and frame.f_globals is self._anchor and name in calls:
+            self._observer.tripped(calls[name], frame.f_back)
+        return function(*args, **kwargs)

@@ -1,0 +1,67 @@
+"""The settings, and the switch that turns the guard on.
+
+Every armed interpreter imports this file and `sources`. The table in `options` loads only when
+there is a value to parse.
+"""
+
+from cuda_init_guard._base import SetupError, unknown
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+SWITCH = "CUDA_INIT_GUARD"
+MODES = ("warn", "raise", "fail")
+ON_WORDS = ("1", "true", "on", "yes")
+OFF_WORDS = ("", "0", "false", "off", "no")
+MAX_CARDS = 64
+
+
+def variable(name: str) -> str:
+    return f"{SWITCH}_{name.upper().replace('-', '_')}"
+
+
+class Settings:
+    """The defaults are class attributes; `given` holds what somebody chose."""
+
+    mode = "warn"
+    until = "imports"
+    fail_on = "warning"
+    allow: "Mapping[str, str]" = {}  # noqa: RUF012  # Pattern -> reason. Never changed in place.
+    baseline = ""
+    format = "text"
+    output = ""
+    journal = ""
+    simulate_gpus = 0
+    simulate_capability = "9.0"
+
+    def __init__(self, given: "Mapping[str, Any]") -> None:
+        self.given = dict(given)
+        vars(self).update({name.replace("-", "_"): value for name, value in given.items()})
+
+    def changed(self, **changes: "Any") -> "Settings":
+        """A copy with these values; None restores a default."""
+        given = self.given | {name.replace("_", "-"): value for name, value in changes.items()}
+        return Settings({name: value for name, value in given.items() if value is not None})
+
+    @property
+    def cards(self) -> str:
+        """The capability of each simulated card, in the form that the simulator reads."""
+        return ",".join((self.simulate_capability.split(",") * MAX_CARDS)[: self.simulate_gpus])
+
+    def variables(self) -> dict[str, str]:
+        """The environment that arms a child process with these settings."""
+        return {SWITCH: self.mode} | {
+            variable(name): ",".join(value) if name == "allow" else str(value)
+            for name, value in self.given.items()
+            if name != "mode"
+        }
+
+
+def switch_mode(word: str, where: str) -> str | None:
+    """The mode that a value of the switch stands for, or None for off."""
+    clean = word.strip().lower()
+    if clean not in MODES + ON_WORDS + OFF_WORDS:
+        raise SetupError(f"{where}: {unknown('mode', word, (*MODES, 'on', 'off'))}")
+    return clean if clean in MODES else "warn" if clean in ON_WORDS else None

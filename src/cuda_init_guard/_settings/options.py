@@ -1,0 +1,120 @@
+"""The table of settings. Flags, variables, pytest's options and pyproject.toml all come from it."""
+
+from __future__ import annotations
+
+import os
+
+from cuda_init_guard._base import SetupError, unknown
+from cuda_init_guard._settings import MAX_CARDS, MODES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Any
+
+FORMATS = ("text", "json", "sarif", "github")
+
+
+class Option:
+    """How one setting is parsed, and shown in help."""
+
+    def __init__(
+        self, parse: Callable[[object], Any], placeholder: str, words: str, action: str = "store"
+    ) -> None:
+        self.parse = parse
+        self.for_argparse: dict[str, Any] = {
+            "action": action,
+            "metavar": placeholder,
+            "help": words,
+        }
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise SetupError(f"expected text, not {value!r}")
+    return value.strip()
+
+
+def _choice(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise unknown("value", value, choices)
+        return word
+
+    return parse
+
+
+def is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _until(value: object) -> str:
+    module, colon, function = _text(value).partition(":")
+    if colon and is_dotted_name(module) and is_dotted_name(function):
+        return f"{module}:{function}"
+    if str(value).strip().lower() in ("imports", "ready"):
+        return module.lower()
+    raise unknown("value", value, ("imports", "ready", "pkg.module:Class.method"))
+
+
+def _path(value: object) -> str:
+    return os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
+
+
+def _card_count(value: object) -> int:
+    if str(value).strip().isdecimal() and int(str(value)) <= MAX_CARDS:
+        return int(str(value))
+    raise SetupError(f"expected a number of cards from 0 to {MAX_CARDS}, not {value!r}")
+
+
+def _capabilities(value: object) -> str:
+    words = value if isinstance(value, list) else str(value).split(",")
+    pairs = [str(word).strip().split(".") for word in words]
+    if pairs and all(len(p) == 2 and all(n.isdecimal() and len(n) < 3 for n in p) for p in pairs):
+        return ",".join(f"{int(major)}.{int(minor)}" for major, minor in pairs)
+    raise SetupError(f"expected a compute capability such as 8.6, not {value!r}")
+
+
+def _allow(value: object) -> dict[str, str]:
+    from cuda_init_guard._settings.allow import parse_entries
+
+    return parse_entries(value)
+
+
+OPTIONS = {
+    "mode": Option(_choice(*MODES), "MODE", "warn, raise or fail"),
+    "until": Option(_until, "WHEN", "when early ends: imports, ready or pkg.module:Class.method"),
+    "fail-on": Option(
+        _choice("warning", "error"), "LEVEL", "lowest level that fails: warning or error"
+    ),
+    "allow": Option(
+        _allow, "PATTERN", "accept [RULE:]MODULE[:FUNCTION]; globs; repeatable", "append"
+    ),
+    "baseline": Option(_path, "FILE", "a file of accepted findings"),
+    "format": Option(_choice(*FORMATS), "FORMAT", "text, json, sarif or github"),
+    "output": Option(_path, "FILE", "write the report to this file"),
+    "journal": Option(_path, "DIR", "keep each process's records in this folder"),
+    "simulate-gpus": Option(_card_count, "N", "make the program see N stand-in GPUs"),
+    "simulate-capability": Option(_capabilities, "X.Y", "their compute capability (default: 9.0)"),
+}
+
+
+def parse(values: Mapping[str, Any], where: Callable[[str], str], base: str = "") -> dict[str, Any]:
+    """Checks `values`. `where` names a key's place for errors; paths start from `base`."""
+    parsed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = key.strip().lower().replace("_", "-")
+        try:
+            if name not in OPTIONS:
+                raise unknown("setting", key, OPTIONS)
+            if name in parsed:
+                raise SetupError(f"{name} is given twice")
+            if value is not None:
+                parser = OPTIONS[name].parse
+                result = parser(value)
+                is_path = parser is _path
+                parsed[name] = os.path.abspath(os.path.join(base, result)) if is_path else result
+        except SetupError as error:
+            raise SetupError(f"{where(key)}: {error}") from None
+    return parsed

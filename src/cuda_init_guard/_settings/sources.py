@@ -1,0 +1,74 @@
+"""Where settings come from: arguments, the environment and pyproject.toml."""
+
+import os
+
+from cuda_init_guard._base import SetupError, unknown
+from cuda_init_guard._settings import MODES, SWITCH, Settings, switch_mode, variable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+MAX_PYPROJECT_BYTES = 1 << 20
+
+
+def load(arguments: "Mapping[str, Any]") -> Settings:
+    """`arguments`, already parsed, win over the environment, which wins over the file."""
+    return Settings(_from_file() | _from_environment() | dict(arguments))
+
+
+def load_for_program(arguments: "Mapping[str, Any]", *, is_child: bool) -> Settings:
+    """As `load`, for a program that may be in production."""
+    # A child has its parent's settings in its environment, whatever its working folder.
+    stored = {} if is_child else _from_file()
+    stored.pop("simulate-gpus", None)  # What a file says for CI must not take the real GPUs away.
+    return Settings(stored | _from_environment() | dict(arguments))
+
+
+def _from_environment() -> "dict[str, Any]":
+    given = {}
+    if keys := [key for key in os.environ if key.startswith(f"{SWITCH}_")]:
+        from cuda_init_guard._settings.options import OPTIONS, parse
+
+        names = {variable(name): name for name in OPTIONS}
+        if strangers := [key for key in keys if key not in names]:
+            raise unknown("variable", strangers[0], names)
+        given = parse({names[key]: os.environ[key].strip() or None for key in keys}, variable)
+    word = os.environ.get(SWITCH, "")
+    if (word.strip().lower() in MODES or "mode" not in given) and (
+        mode := switch_mode(word, SWITCH)
+    ):
+        given["mode"] = mode
+    return given
+
+
+def _from_file() -> "dict[str, Any]":
+    """The nearest [tool.cuda-init-guard]. A TOML parser is loaded only where one seems to be."""
+    try:
+        folder, below = os.getcwd(), ""
+    except FileNotFoundError:
+        return {}
+    while folder != below:
+        path = os.path.join(folder, "pyproject.toml")
+        if os.path.isfile(path):
+            data = read_limited(path, MAX_PYPROJECT_BYTES)
+            bare = data.translate(None, b" \t\"'\0-_").lower()
+            if b"tool.cudainitguard" in bare or (b"[tool]" in bare and b"cudainitguard" in bare):
+                from cuda_init_guard._settings.pyproject import read_table
+
+                if (table := read_table(path, data)) is not None:
+                    return table
+        folder, below = os.path.dirname(folder), folder
+    return {}
+
+
+def read_limited(path: str, limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise SetupError(f"{path}: the file is larger than the limit of {limit >> 20} MiB")
+    return data

@@ -1,0 +1,1 @@
+"""Leaves that know nothing of rules: stacks, files, distributions and the machine."""

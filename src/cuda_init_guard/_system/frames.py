@@ -1,0 +1,117 @@
+"""Call stacks as plain records, and whose code each frame is."""
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    """One step of a call stack. `line` is 0 where only the file is known."""
+
+    file: str
+    line: int
+    function: str
+    module: str
+
+
+Stack = list[Frame]  # Outermost first.
+
+USER, LIBRARY, TORCH, STDLIB, GUARD = "user", "library", "torch", "stdlib", "guard"
+MAIN_MODULES = ("__main__", "__mp_main__")
+
+GUARD_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS_FOLDER = os.path.dirname(sys.executable or "")
+_PACKAGE_ORIGINS = {"torch": TORCH, "wrapt": GUARD, "pytest_cuda_init_guard": GUARD}
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
+_origins: dict[tuple[str, str], str] = {}
+
+
+def capture(frame: FrameType | None = None) -> Stack:
+    """The stack of `frame`, by default the caller's, without the guard's own frames."""
+    stack = []
+    frame = frame or sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        if not code.co_filename.startswith(GUARD_FOLDER):
+            function = code.co_name
+            if function in _COMPREHENSIONS and frame.f_back:  # Python 3.12 has no such frames.
+                function = frame.f_back.f_code.co_name
+            module = str(frame.f_globals.get("__name__", ""))
+            stack.append(Frame(code.co_filename, frame.f_lineno or 0, function, module))
+        frame = frame.f_back
+    stack.reverse()
+    return stack
+
+
+def split_installed(file: str) -> tuple[str, str]:
+    """(the site-packages folder, the path below it), or ("", "") for a file outside one."""
+    for name in ("site-packages", "dist-packages"):
+        before, marker, below = file.rpartition(f"{os.sep}{name}{os.sep}")
+        if marker:
+            return before + marker[:-1], below
+    return "", ""
+
+
+def origin(frame: Frame) -> str:
+    key = frame.file, frame.module
+    return _origins.get(key) or _origins.setdefault(key, _classify(*key))
+
+
+def _classify(file: str, module: str) -> str:
+    installed = split_installed(file)[1]
+    package = (installed.split(os.sep)[0] if installed else module).partition(".")[0]
+    if package in _PACKAGE_ORIGINS:
+        return _PACKAGE_ORIGINS[package]
+    if installed or os.path.dirname(file) == _SCRIPTS_FOLDER:  # bin/pytest is not the user's.
+        return LIBRARY
+    generated = file.startswith("<") and module not in MAIN_MODULES
+    return STDLIB if generated or file.startswith((_STDLIB_FOLDER, "<frozen ")) else USER
+
+
+def is_import_machinery(frame: Frame) -> bool:
+    return frame.file.startswith("<frozen importlib._bootstrap")
+
+
+def is_importing(stack: Stack) -> bool:
+    """An import is under way, and no function of torch's started it."""
+    caller = None
+    for frame in stack:
+        if is_import_machinery(frame):
+            return not (caller and origin(caller) == TORCH and caller.function != "<module>")
+        if origin(frame) not in (STDLIB, GUARD):
+            caller = frame
+    return False
+
+
+def running_module(stack: Stack, traced_files: frozenset[str]) -> Stack:
+    """Imports are probed at both ends, so an unseen start was in the innermost module's code."""
+    for index in range(len(stack) - 1, -1, -1):
+        frame = stack[index]
+        if frame.file in traced_files:  # Each line of it is probed, so this is the line.
+            return stack[: index + 1]
+        if frame.function == "<module>":
+            return [*stack[:index], frame._replace(line=0)]
+    return [frame._replace(line=0) for frame in stack]
+
+
+def culprit_index(stack: Stack, see_through: tuple[str, ...] = ()) -> int:
+    """The innermost frame outside torch, the standard library and the guard.
+
+    Failing that, the torch module being imported, and failing that the innermost frame.
+    """
+    inward = range(len(stack) - 1, -1, -1)
+    for index in inward:
+        if origin(stack[index]) in (USER, LIBRARY) and stack[index].module not in see_through:
+            return index
+    importing = (i for i in inward if origin(stack[i]) == TORCH and stack[i].function == "<module>")
+    return next(importing, len(stack) - 1)
+
+
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def is_within(module: str, package: str) -> bool:
+    return f"{module}.".startswith(f"{package}.")

@@ -1,0 +1,17 @@
+"""What this machine is called, and what kind of GPU it has."""
+
+import os
+
+CARDS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # _simulate/c/cards.h reads it too.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
+
+
+def host() -> str:
+    name = os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")
+    return "".join(c if c.isascii() and (c.isalnum() or c in ".-") else "_" for c in name)
+
+
+def machine_gpus() -> str:
+    if os.environ.get(CARDS_VARIABLE):
+        return "simulated"
+    return "real" if any(map(os.path.exists, _DRIVER_FILES)) else "none"

@@ -1,0 +1,1 @@
+"""What starts other processes: `check`, `doctor`, and the environment for `run`."""

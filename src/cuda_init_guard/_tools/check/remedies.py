@@ -1,0 +1,89 @@
+"""`--suggest`: imports again under each candidate remedy, and says what happened."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cuda_init_guard._model.finding import Finding
+from cuda_init_guard._model.report import Remedy, Report
+from cuda_init_guard._policy.verdict import judge
+from cuda_init_guard._rules.hazard import when_in_words
+from cuda_init_guard._settings import Settings
+from cuda_init_guard._system.frames import LIBRARY, package_of
+from cuda_init_guard._tools.check.jobs import Outcome, Runner, read
+
+_NVML_CHECK = ("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Package -> a variable that makes it skip its import-time question.
+_OPT_OUTS = {
+    "tvm_ffi": ("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1"),
+    "deepspeed": ("DS_ACCELERATOR", "cuda"),
+}
+
+
+def _errors(report: Report) -> list[Finding]:
+    return [f for f in report.findings if f.level == "error" and not f.allowed]
+
+
+def _candidates(errors: list[Finding], own: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """(the action in words, the change to a job)."""
+    sites = [site for finding in errors for site in finding.chain]
+    opt_outs = [
+        _OPT_OUTS[name] for name in _OPT_OUTS if name in (package_of(s.module) for s in sites)
+    ]
+    for name, value in (_NVML_CHECK, *opt_outs):
+        yield f"set {name}={value}", {"variables": {name: value}}
+    # A culprit may be needed by a package that is itself optional, so every hop is a candidate.
+    packages = {package_of(site.module): site.origin for site in sites}
+    for finding in errors:
+        if finding.entry and not finding.entry.is_at(finding.culprit):
+            packages[package_of(finding.culprit.module)] = LIBRARY
+    optional = [name for name, origin in packages.items() if origin == LIBRARY and name not in own]
+    for name in optional:
+        yield f"make {name} unimportable (uninstall it)", {"blocked": [name]}
+    culprits = [name for name in optional if name in (package_of(f.culprit.module) for f in errors)]
+    if len(culprits) > 1:
+        yield f"make {', '.join(culprits)} unimportable together", {"blocked": culprits}
+
+
+def suggest(
+    runner: Runner, outcomes: Sequence[Outcome], report: Report, settings: Settings
+) -> None:
+    """Adds remedies and a reproducer to a report that has been judged."""
+    troubled = [o for o in outcomes if not o.failure and _errors(judge(read([o]), settings))]
+    if not troubled:
+        report.notes.append("No remedy was tried: no finished import has an error to cure.")
+        return
+    errors = _errors(judge(read(troubled), settings))
+    for action, change in _candidates(errors, troubled[0].job.packages):
+        trials = runner.run([replace(outcome.job, **change) for outcome in troubled])
+        trial = judge(read(trials), settings)
+        left = len(_errors(trial))
+        if trial.gaps or any(outcome.failure for outcome in trials):
+            report.remedies.append(Remedy(action, "breaks", None))
+        else:
+            result = "fixes" if not left else "helps" if left < len(errors) else "no-effect"
+            report.remedies.append(Remedy(action, result, left))
+    report.reproducer = _reproducer(troubled[0], report, settings)
+
+
+def _reproducer(outcome: Outcome, report: Report, settings: Settings) -> str:
+    errors = _errors(judge(read([outcome]), settings))
+    named = {s.distribution: s.version for f in errors for s in f.chain if s.distribution}
+    named["torch"] = report.conditions["torch"]
+    pins = [f"{name}=={version.partition('+')[0]}" for name, version in named.items() if version]
+    flags = [
+        f"--{name} {shlex.quote(str(settings.given[name]))}"
+        for name in ("until", "simulate-gpus", "simulate-capability")
+        if name in settings.given
+    ]
+    target = outcome.job.module or f"-c {shlex.quote(outcome.job.code)}"
+    first = errors[0]
+    return "\n".join(
+        [
+            f"# Python {report.conditions['python']}, torch {named['torch'] or 'not imported'}",
+            f"# {first.culprit.location} reaches {first.call} {when_in_words(first.when)}".rstrip(),
+            *([f"pip install {' '.join(pins)}"] if pins else []),
+            " ".join(["cuda-init-guard check", *flags, target]),
+        ]
+    )

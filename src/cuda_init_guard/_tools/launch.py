@@ -1,0 +1,51 @@
+"""What a command needs to start guarded processes, and to gather what they found."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cuda_init_guard._base import SetupError
+from cuda_init_guard._journal import RUN_VARIABLE, Run
+from cuda_init_guard._settings import SWITCH, Settings, variable
+from cuda_init_guard._settings.options import OPTIONS
+
+GUARD_VARIABLES = (SWITCH, RUN_VARIABLE, *map(variable, OPTIONS))
+
+
+@contextmanager
+def new_run(printing: str) -> Iterator[Run]:
+    """A run whose verdict is this process's to give."""
+    run = Run.new(printing)
+    try:
+        os.mkdir(run.scratch, 0o700)
+    except OSError as error:
+        raise SetupError(f"cannot create {run.scratch}: {error.strerror}. Set TMPDIR.") from None
+    try:
+        yield run
+    finally:
+        run.clean_up()
+
+
+def check_journal_folder(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(b"\n")
+    except OSError as error:
+        raise SetupError(
+            f"the journal folder {folder} cannot be written: {error.strerror}"
+        ) from None
+
+
+def unguarded_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in GUARD_VARIABLES}
+
+
+def guarded_environment(settings: Settings, run: Run) -> dict[str, str]:
+    environment = unguarded_environment()
+    if settings.cards:
+        from cuda_init_guard._simulate import build
+
+        environment |= build.variables(settings.cards, environment)
+    return environment | settings.variables() | {RUN_VARIABLE: str(run)}

@@ -1,0 +1,58 @@
+"""Whose line is the culprit, the entry and each hop between them."""
+
+import os
+
+import pytest
+
+from cuda_init_guard._model.touch import DRIVER, Incident, Touch
+from cuda_init_guard._process.blame import Blame
+from cuda_init_guard._system.frames import Frame, is_importing
+from samples import IMPORT, installed, own
+
+STDLIB = Frame(os.__file__, 1, "getenv", "os")
+TORCH = installed("torch.cuda", 9, "get_rng_state")
+
+
+def blame(*stack, rule="early-init", call="torch.cuda.is_available", checked=()):
+    touch = Touch(call, DRIVER, list(stack), {})
+    return Blame("/app", checked).finding(Incident(rule, touch), None)
+
+
+def test_the_chain_has_one_hop_for_each_package():
+    library = installed("fast", 3), IMPORT, installed("fast.ops", 4)
+    found = blame(own("main", 1), IMPORT, own("model", 2), IMPORT, *library, STDLIB, TORCH)
+    assert [site.location for site in found.chain] == ["main.py:1", "model.py:2", "fast/ops.py:4"]
+    assert (found.entry.location, found.culprit.location) == ("model.py:2", "fast/ops.py:4")
+
+
+def test_with_only_torch_in_the_stack_its_importing_module_is_the_culprit():
+    found = blame(IMPORT, installed("torch._dynamo.device_interface", 198), TORCH)
+    assert (found.entry, found.culprit.line) == (None, 198)
+
+
+def test_a_checked_package_is_the_users():
+    stack = IMPORT, installed("mine.ops", 4), IMPORT, installed("fast", 2)
+    assert blame(*stack).entry is None
+    assert blame(*stack, checked=("mine",)).entry.location == "mine/ops.py:4"
+
+
+def test_a_rule_can_see_through_a_module():
+    stack = own("app", 2), installed("pynvml", 7, "check")
+    assert blame(*stack).culprit.module == "pynvml"
+    assert blame(*stack, rule="import-needs-device").culprit.module == "app"
+
+
+def test_a_private_call_gets_the_name_of_the_public_one_around_it():
+    assert blame(own("app"), TORCH, call="torch.cuda._lazy_init").call == "torch.cuda.get_rng_state"
+
+
+@pytest.mark.parametrize(
+    ("stack", "importing"),
+    [
+        ([own("main")], False),
+        ([own("main"), IMPORT, own("model")], True),
+        ([own("main"), TORCH, IMPORT, installed("torch._dynamo")], False),
+    ],
+)
+def test_what_counts_as_an_import(stack, importing):
+    assert is_importing(stack) == importing

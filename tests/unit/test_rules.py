@@ -1,0 +1,120 @@
+"""When each rule fires, and which fixes it gives."""
+
+import pytest
+
+from cuda_init_guard._model.touch import (
+    BEFORE_READY,
+    COUNT,
+    DRIVER,
+    FORBIDDEN,
+    IMPORTING,
+    INIT,
+    READS_COUNT,
+    Change,
+    When,
+)
+from cuda_init_guard._report import advice
+from cuda_init_guard._rules import RULES
+from samples import Story, finding, own, site
+
+EARLY = When(IMPORTING)
+
+
+def names(incidents):
+    return [incident.rule for incident in incidents]
+
+
+def kinds(found):
+    return [fix.kind.name for fix in RULES[found.rule].fixes(found)]
+
+
+@pytest.mark.parametrize(
+    ("effects", "rule", "level"),
+    [
+        ((READS_COUNT,), "early-device-count", "warning"),
+        (COUNT, "early-device-count", "error"),
+        (DRIVER, "early-init", "error"),
+        (INIT, "early-init", "error"),
+    ],
+)
+def test_only_an_early_touch_is_a_hazard(effects, rule, level):
+    assert names(Story().touch(effects, early=EARLY)) == [rule]
+    assert RULES[rule].level(effects) == level
+    assert Story().touch(effects) == []
+
+
+@pytest.mark.parametrize(
+    ("frozen", "old", "new", "stale"),
+    [
+        (DRIVER, None, "0", True),
+        (DRIVER, "0,1", "1,0", True),
+        (DRIVER, "0,1", "0, 1", False),
+        (DRIVER, "0", "0,-1,2", False),
+        (DRIVER, "", "-1", False),
+        (COUNT, "0,1", "2,3", False),
+        (COUNT, "0,1", "2", True),
+        ((READS_COUNT,), "0,1", "2", False),
+    ],
+)
+def test_a_list_is_stale_where_its_meaning_changed(frozen, old, new, stale):
+    story = Story(CUDA_VISIBLE_DEVICES=old)
+    story.touch(frozen, line=3)
+    story.write(new, line=4)
+    assert RULES["stale-visible-devices"].is_waiting(story.history) == stale
+    found = [(i.touch.stack[0].line, i.trigger[0].line, i.changes) for i in story.touch(INIT)]
+    assert found == [(3, 4, [Change("CUDA_VISIBLE_DEVICES", old, new)])] * stale
+
+
+def test_a_stale_list_needs_a_call_that_relies_on_it():
+    story = Story()
+    story.touch(DRIVER)
+    story.write("1")
+    assert story.touch((READS_COUNT,)) == story.touch(DRIVER, asks=False) == []
+    assert names(story.touch(DRIVER)) == ["stale-visible-devices"]
+
+
+def test_a_child_is_blamed_on_the_touch_that_poisoned_the_fork():
+    story = Story()
+    story.touch(DRIVER, line=3)
+    assert story.touch(INIT, line=4) == []
+    story.history.bad_fork = [own("app", 5)]
+    assert story.touch(COUNT) == []
+    [incident] = story.touch(INIT, line=6)
+    lines = [stack[-1].line for stack in (incident.touch.stack, incident.trigger, incident.use)]
+    assert (incident.rule, lines) == ("fork-after-init", [3, 5, 6])
+
+
+@pytest.mark.parametrize(
+    ("phase", "kind"),
+    [(IMPORTING, "defer"), (BEFORE_READY, "after-engine"), (FORBIDDEN, "out-of-block")],
+)
+def test_the_fix_follows_the_phase(phase, kind):
+    assert kinds(finding(when=When(phase))) == [kind, "stateless"]
+
+
+def test_stateless_is_not_advised_for_a_line_that_the_user_cannot_edit():
+    found = finding(culprit=site("library", origin="library"), entry=site("app", 7))
+    assert kinds(found) == ["defer"]
+    assert advice.fix(found).startswith("move app.py:7 into the function that needs it")
+
+
+@pytest.mark.parametrize(
+    ("modules", "kind"),
+    [
+        (["multiprocessing.popen_fork"], "spawn"),
+        (["concurrent.futures.process", "multiprocessing.popen_fork"], "spawn-executor"),
+        (["torch.utils.data.dataloader", "multiprocessing.popen_fork"], "spawn-loader"),
+        (["gunicorn.arbiter"], "drop-preload"),
+        ([], "no-fork"),
+    ],
+)
+def test_the_fix_fits_whoever_forked(modules, kind):
+    stack = [site(), *(site(module, origin="stdlib") for module in modules)]
+    assert kinds(finding("fork-after-init", trigger_stack=stack)) == ["after-fork", kind]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_has_its_words(rule):
+    found = finding(rule, changes=[Change("CUDA_VISIBLE_DEVICES", None, "1")], trigger=site())
+    words = RULES[rule].summary, advice.headline(found), advice.harm(found), advice.fix(found)
+    assert all(len(text) > 20 and "{" not in text for text in words)
