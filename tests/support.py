@@ -11,7 +11,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 ENVS = Path(os.environ.get("GUARD_TEST_ENVS") or Path.home() / ".cache/cuda-init-guard-dev")
-HAS_GPU = os.path.exists("/dev/nvidiactl")
+HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*"))
 
 # A touch that needs no torch, only simulated GPUs.
 CU_INIT = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"

@@ -8,6 +8,7 @@ from cuda_init_guard import stateless
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
 from cuda_init_guard._report.text import printable
+from cuda_init_guard._settings import Settings
 from cuda_init_guard._tools.check import modules, passes, remedies
 from cuda_init_guard._tools.check.api import module_name
 from cuda_init_guard._tools.check.jobs import Job
@@ -21,7 +22,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("modules", nargs="*", metavar="MODULE")
     add("-c", dest="code", metavar="CODE", action="append", default=[], help="check this code")
     add("-r", "--recursive", action="store_true", help="check each submodule on its own")
-    add("--exclude", metavar="GLOB", action="append", default=[], help="skip these submodules")
     add("-j", "--jobs", type=int, metavar="N", help="imports at a time (default: cores, up to 8)")
     add("--timeout", type=float, default=passes.TIMEOUT, metavar="SECONDS", help="for each import")
     add("--also-without-devices", action="store_true", help="import again with no GPU visible")
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     settings = common.load_settings(options)
-    jobs = _jobs(options)
+    jobs = _jobs(options, settings)
     if not 0 < options.timeout <= _LONGEST_TIMEOUT:
         raise SetupError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
     if options.jobs is not None and options.jobs < 1:
@@ -54,13 +54,13 @@ def execute(options: argparse.Namespace) -> int:
     return common.deliver(report, settings, options)
 
 
-def _jobs(options: argparse.Namespace) -> list[Job]:
+def _jobs(options: argparse.Namespace, settings: Settings) -> list[Job]:
     names = [module_name(name) for name in options.modules]
     packages = sorted({name.partition(".")[0] for name in names})
     if options.exclude and not options.recursive:
         raise SetupError("--exclude needs --recursive")
     if options.recursive:
-        names = [module for name in names for module in modules.walk(name, options.exclude)]
+        names = [module for name in names for module in modules.walk(name, settings.exclude)]
     jobs = [Job(name, packages=packages) for name in dict.fromkeys(names)]
     jobs += [Job(code=code, packages=packages) for code in options.code if code.strip()]
     if not jobs:

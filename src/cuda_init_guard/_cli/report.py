@@ -11,7 +11,7 @@ from cuda_init_guard._journal.reader import Reader
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="JOURNAL_DIR")
     recording = ("mode", "until", "journal", "simulate-gpus", "simulate-capability")
-    common.add_settings(parser, without=recording)
+    common.add_settings(parser, without=[*recording, "shield", "precise", "optional", "exclude"])
 
 
 def execute(options: argparse.Namespace) -> int:

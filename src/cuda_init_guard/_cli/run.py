@@ -22,7 +22,7 @@ _NOT_ARMED = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND..."
-    common.add_settings(parser)
+    common.add_settings(parser, without=["optional", "exclude"])
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND")
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from cuda_init_guard._model.touch import Change, When
 from cuda_init_guard._system.frames import MAIN_MODULES, is_within
 
-IN_CODE, BY_PATTERN, BY_BASELINE = "allowed()", "allow", "baseline"  # Who accepted a finding.
+# Who accepted a finding. The first three are the process's own word, and are journalled.
+IN_CODE, DEFERRED, SHIELDED = IN_PROCESS = "allowed()", "deferral", "shield"
+BY_PATTERN, BY_BASELINE = "allow", "baseline"
 
 
 class Site(NamedTuple):
@@ -24,6 +26,7 @@ class Site(NamedTuple):
     source: str = ""
     path: str = ""  # The short form of `file`, for people.
     origin: str = ""
+    qualname: str = ""  # `function` with its class; empty in journals of version 1.
 
     @property
     def owner(self) -> str:
@@ -61,6 +64,7 @@ class Finding:
     first: bool
     culprit: Site
     entry: Site | None = None
+    entries: list[Site] = field(default_factory=list)  # For each way here, the line to move.
     trigger: Site | None = None
     use: Site | None = None
     chain: list[Site] = field(default_factory=list)
@@ -70,7 +74,10 @@ class Finding:
     when: When | None = None
     detail: str = ""  # What a failed import raised.
     torch: str | None = None
+    vendor: str = "nvidia"  # Or "amd".
+    unshielded: str = ""  # Why the shield, which was on, could not prevent it.
     count: int = 1
+    modules: list[str] = field(default_factory=list)  # The checked modules that reach it.
     processes: list[Process] = field(default_factory=list)
     fingerprint: str = ""
     accepted_by: str | None = None

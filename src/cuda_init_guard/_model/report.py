@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_init_guard._model.finding import Finding
+from cuda_init_guard._model.finding import Finding, Process
 
 
 class Remedy(NamedTuple):
@@ -12,6 +12,15 @@ class Remedy(NamedTuple):
     action: str
     result: str
     errors_left: int | None
+
+
+class Lane(NamedTuple):
+    """What one process did. Its `findings` are in their order, each as this process saw it."""
+
+    process: Process
+    parent: int | None  # The pid that forked or started it.
+    cards: list[int]  # Those of its device list on which it holds a context.
+    findings: list[Finding]
 
 
 @dataclass
@@ -27,6 +36,10 @@ class Report:
     unused: list[str] = field(default_factory=list)  # Policy entries that matched nothing.
     remedies: list[Remedy] = field(default_factory=list)
     reproducer: str = ""
+    lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a card.
+    limits: list[str] = field(default_factory=list)  # The gaps that are the simulator's limits.
+    cut_short: str = ""  # Such as "the command ended with status 3".
+    skipped: list[str] = field(default_factory=list)  # Modules that need an `optional` one.
 
     @property
     def failing(self) -> list[Finding]:

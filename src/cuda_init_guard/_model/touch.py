@@ -62,6 +62,8 @@ class Touch:
         self.asks = asks  # False where CUDA starts as a side effect, and no answer is wanted.
         self.early = early
         self.first = False
+        self.vendor = "nvidia"
+        self.unshielded = ""
 
 
 class Incident(NamedTuple):

@@ -51,6 +51,7 @@ class Blame:
             first=touch.first,
             culprit=self._site(stack[culprit]),
             entry=self._site(stack[own[-1]]) if own else None,
+            entries=[self._site(stack[own[-1]])] if own else [],
             trigger=self._culprit(incident.trigger),
             use=self._culprit(incident.use),
             chain=[self._site(stack[index]) for index in _chain(stack, culprit, own)[-50:]],
@@ -60,6 +61,8 @@ class Blame:
             when=incident.when,
             detail=incident.detail,
             torch=torch,
+            vendor=touch.vendor,
+            unshielded=touch.unshielded,
         )
 
     def _is_own(self, frame: Frame) -> bool:

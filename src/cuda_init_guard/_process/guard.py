@@ -118,7 +118,7 @@ class Guard:
         watching = running and self._judge.needs_calls
         waiting = watching or (running and STARTS_DRIVER not in self.history.frozen_by)
         for wrappers in list(self._watched.values()):
-            wrappers.switch(watching, waiting)
+            wrappers.switch(lambda call: watching, waiting)
 
     def imported(self, name: str, file: str) -> None:
         def where() -> Stack:

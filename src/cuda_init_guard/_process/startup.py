@@ -8,7 +8,7 @@ from cuda_init_guard._base import SetupError
 from cuda_init_guard._journal import FULL, QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process.session import Session
-from cuda_init_guard._settings import Settings, sources, switch_mode
+from cuda_init_guard._settings import Settings, sources, switched_on
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,12 +26,10 @@ def from_environment() -> None:
     _hook_ran = True
     try:
         option = sys._xoptions.get("cuda_init_guard")
-        mode = None
-        if isinstance(option, str):
-            mode = switch_mode(option, "-X cuda_init_guard")
-            if not mode:
-                return
-        _arm({"mode": mode} if mode else {})
+        if not isinstance(option, str):
+            _arm({})
+        elif arguments := switched_on(option, "-X cuda_init_guard"):
+            _arm(arguments)
     except SetupError as error:
         # `site` would print an exception and carry on unguarded.
         os.write(2, f"cuda-init-guard: {error}\n".encode(errors="backslashreplace"))

@@ -25,6 +25,9 @@ class Call(NamedTuple):
     asks: bool = True  # False where CUDA starts as a side effect, and a stale list does no harm.
     probe: bool = False  # Reported when it is tested without being called.
     enabled_by: str = ""  # Does nothing unless this, its first argument, is true.
+    chooses_card: bool = False  # Its first argument becomes the process's own card.
+    shield_only: bool = False  # Watched only to be answered; else it is seen by what it calls.
+    refuses_fork: bool = False  # A launcher's check, which raises because CUDA is initialised.
 
     @property
     def module(self) -> str:
@@ -55,6 +58,7 @@ class Library:
     calls: Mapping[str, Call]  # By path.
     title = ""  # Its name and version.
     problem = ""  # Why it cannot be watched.
+    vendor = "nvidia"
     device_variables: tuple[str, ...] = ()  # Those that choose its cards, beyond NVIDIA's.
 
     @property
@@ -71,6 +75,12 @@ class Library:
 
     def effects_of(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Effects:
         return call.effects_now(args, kwargs)
+
+    def card_chosen(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
+        """The card that a `chooses_card` call names."""
+        card = [*args, *kwargs.values(), None][0]
+        index = card.partition(":")[2] if isinstance(card, str) else getattr(card, "index", card)
+        return int(index) if str(index).isdecimal() else None
 
     def loaded(self, module: str) -> None:
         """One of its modules has loaded, and is about to be wrapped."""

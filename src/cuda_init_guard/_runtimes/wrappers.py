@@ -1,7 +1,7 @@
 """Puts wrappers on a library's functions, and takes them off again."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
@@ -82,9 +82,10 @@ class Wrappers:
         self._observer, self._remarks = observer, remarks
         self._waiting = {call.module for call in library.calls.values()}
         self._anchor = globals_of(library.anchor)
-        self._wrappers: list[_Patch] = []
+        self._wrappers: list[tuple[Call, _Patch]] = []
         self._tripwires: list[_Patch] = []
-        self._wrappers_on = self._tripwires_on = False
+        self._wanted: Callable[[Call], bool] = lambda call: False
+        self._tripwires_on = False
         if library.problem:
             remarks.gap(library.problem)
 
@@ -101,12 +102,24 @@ class Wrappers:
             if module in sys.modules and not unfinished:
                 self._wrap(module)
 
-    def switch(self, wrappers: bool, tripwires: bool) -> None:
-        if (wrappers, tripwires) != (self._wrappers_on, self._tripwires_on):
-            self._wrappers_on, self._tripwires_on = wrappers, tripwires
-            for patches, on in ((self._wrappers, wrappers), (self._tripwires, tripwires)):
-                for patch in patches:
-                    patch.switch(on)
+    def switch(self, wanted: Callable[[Call], bool], tripwires: bool) -> None:
+        """Leaves on the wrappers of the calls that are `wanted`, and takes the others off."""
+        self._wanted = wanted
+        for call, patch in list(self._wrappers):
+            patch.switch(wanted(call))
+        self._tripwires_on = tripwires
+        for patch in self._tripwires:
+            patch.switch(tripwires)
+
+    def add(self, calls: Iterable[Call]) -> None:
+        """Watches further calls, where the library has them and its table does not."""
+        new = {call.path: call for call in calls if call.path not in self.library.calls}
+        self.library.calls = {**self.library.calls, **new}
+        for call in new.values():
+            if call.module in self._waiting or call.module not in sys.modules:
+                self._waiting.add(call.module)
+            elif call.name in globals_of(call.module):
+                self._patch(call)
 
     def _wrap(self, module: str) -> None:
         if module not in self._waiting:
@@ -114,16 +127,23 @@ class Wrappers:
         self._waiting.discard(module)
         self.library.loaded(module)
         for call in self.library.calls.values():
-            if call.module == module and (found := self._find(call.path, call.required)):
-                handler = partial(self._around, call)
-                patch = _Patch(call.path, found, handler, self.library.alias_holders)
-                if call.probe:
-                    patch.wrapper._self_tested = partial(self._observer.tested, call)
-                patch.switch(self._wrappers_on)
-                self._wrappers.append(patch)
+            if call.module == module:
+                self._patch(call)
         if module == self.library.anchor:
             self._lay_tripwires(module)
             self.library.wrapped()
+
+    def _patch(self, call: Call) -> None:
+        if call.shield_only and call.name not in globals_of(call.module):
+            return
+        if found := self._find(call.path, call.required):
+            patch = _Patch(
+                call.path, found, partial(self._around, call), self.library.alias_holders
+            )
+            if call.probe:
+                patch.wrapper._self_tested = partial(self._observer.tested, call)
+            patch.switch(self._wanted(call))
+            self._wrappers.append((call, patch))
 
     def _find(self, path: str, required: bool) -> Any:
         module, _, name = path.rpartition(".")
@@ -144,7 +164,7 @@ class Wrappers:
                 self._tripwires.append(patch)
 
     def _around(self, call: Call, function: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
-        if (self._wrappers_on or self._tripwires_on) and call.effects:
+        if (call.effects or call.refuses_fork) and (self._tripwires_on or self._wanted(call)):
             return self._observer.around(call, function, args, kwargs)
         return function(*args, **kwargs)
 

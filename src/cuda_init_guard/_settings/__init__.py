@@ -8,7 +8,7 @@ from cuda_init_guard._base import SetupError, unknown
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
     from typing import Any
 
 SWITCH = "CUDA_INIT_GUARD"
@@ -30,6 +30,10 @@ class Settings:
     fail_on = "warning"
     allow: "Mapping[str, str]" = {}  # noqa: RUF012  # Pattern -> reason. Never changed in place.
     baseline = ""
+    shield = False
+    precise = False
+    optional: "Sequence[str]" = ()
+    exclude: "Sequence[str]" = ()
     format = "text"
     output = ""
     journal = ""
@@ -53,15 +57,17 @@ class Settings:
     def variables(self) -> dict[str, str]:
         """The environment that arms a child process with these settings."""
         return {SWITCH: self.mode} | {
-            variable(name): ",".join(value) if name == "allow" else str(value)
+            variable(name): ",".join(value) if isinstance(value, (dict, list)) else str(value)
             for name, value in self.given.items()
             if name != "mode"
         }
 
 
-def switch_mode(word: str, where: str) -> str | None:
-    """The mode that a value of the switch stands for, or None for off."""
+def switched_on(word: str, where: str) -> "dict[str, Any]":
+    """The settings that a value of the switch stands for; none for off."""
     clean = word.strip().lower()
+    if clean == "shield":
+        return {"mode": "warn", "shield": True, "fail-on": "harm"}
     if clean not in MODES + ON_WORDS + OFF_WORDS:
-        raise SetupError(f"{where}: {unknown('mode', word, (*MODES, 'on', 'off'))}")
-    return clean if clean in MODES else "warn" if clean in ON_WORDS else None
+        raise SetupError(f"{where}: {unknown('mode', word, (*MODES, 'shield', 'on', 'off'))}")
+    return {} if clean in OFF_WORDS else {"mode": clean if clean in MODES else "warn"}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from cuda_init_guard._base import SetupError, unknown
 from cuda_init_guard._rules import RULES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.finding import Finding, Site
 
 _TABLE_KEYS = ("pattern", "rule", "module", "function", "reason")
 
@@ -37,6 +39,7 @@ def _from_table(table: dict[str, object]) -> tuple[object, str]:
     return ":".join(parts), str(table.get("reason", ""))
 
 
+@cache
 def _readings(pattern: str) -> list[tuple[str, str, str]]:
     """Each (rule, module, function) that a pattern can mean: `*:x` has two."""
     parts = pattern.split(":")
@@ -67,7 +70,15 @@ def matches(pattern: str, finding: Finding) -> bool:
     return any(
         _glob(finding.rule, rule)
         and any(_glob(name, module) or _glob(name, f"{module}.*") for name in names)
-        # Frames know a method's name but not its class.
-        and _glob(site.function, function.rpartition(".")[2])
+        and _is_function(site, function)
         for rule, module, function in _readings(pattern)
     )
+
+
+def _is_function(site: Site, pattern: str) -> bool:
+    _, has_class, method = pattern.rpartition(".")
+    if not has_class:
+        return _glob(site.function, pattern)
+    if site.qualname:
+        return _glob(site.qualname, pattern) or _glob(site.qualname, f"*.{pattern}")
+    return site.function == method  # With the class unknown, a glob would accept everything.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._settings import MAX_CARDS, MODES
+from cuda_init_guard._settings import MAX_CARDS, MODES, OFF_WORDS, ON_WORDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-FORMATS = ("text", "json", "sarif", "github")
+FORMATS = ("text", "json", "sarif", "github", "html")
 
 
 class Option:
@@ -22,11 +22,8 @@ class Option:
         self, parse: Callable[[object], Any], placeholder: str, words: str, action: str = "store"
     ) -> None:
         self.parse = parse
-        self.for_argparse: dict[str, Any] = {
-            "action": action,
-            "metavar": placeholder,
-            "help": words,
-        }
+        value = {"metavar": placeholder} if placeholder else {"const": True}
+        self.for_argparse: dict[str, Any] = {"action": action, "help": words, **value}
 
 
 def _text(value: object) -> str:
@@ -76,6 +73,19 @@ def _capabilities(value: object) -> str:
     raise SetupError(f"expected a compute capability such as 8.6, not {value!r}")
 
 
+def _switch(value: object) -> bool:
+    return _choice(*ON_WORDS, *filter(None, OFF_WORDS))(value) in ON_WORDS
+
+
+def _modules(value: object) -> list[str]:
+    """Names or globs, from a string or a list, with commas or spaces between them."""
+    items = value if isinstance(value, list | tuple) else [value]
+    names = [name for item in items for name in _text(item).replace(",", " ").split()]
+    if paths := [name for name in names if "/" in name or "\\" in name]:
+        raise SetupError(f"expected a module name such as pkg.module, not {paths[0]!r}")
+    return names
+
+
 def _allow(value: object) -> dict[str, str]:
     from cuda_init_guard._settings.allow import parse_entries
 
@@ -86,13 +96,17 @@ OPTIONS = {
     "mode": Option(_choice(*MODES), "MODE", "warn, raise or fail"),
     "until": Option(_until, "WHEN", "when early ends: imports, ready or pkg.module:Class.method"),
     "fail-on": Option(
-        _choice("warning", "error"), "LEVEL", "lowest level that fails: warning or error"
+        _choice("warning", "error", "harm"), "LEVEL", "what fails: warning, error, or only harm"
     ),
     "allow": Option(
         _allow, "PATTERN", "accept [RULE:]MODULE[:FUNCTION]; globs; repeatable", "append"
     ),
     "baseline": Option(_path, "FILE", "a file of accepted findings"),
-    "format": Option(_choice(*FORMATS), "FORMAT", "text, json, sarif or github"),
+    "shield": Option(_switch, "", "answer early questions without starting CUDA", "store_const"),
+    "precise": Option(_switch, "", "on a real driver, find native calls' lines", "store_const"),
+    "optional": Option(_modules, "MODULE", "a module that may be missing; repeatable", "append"),
+    "exclude": Option(_modules, "GLOB", "skip these submodules; repeatable", "append"),
+    "format": Option(_choice(*FORMATS), "FORMAT", "text, json, sarif, github or html"),
     "output": Option(_path, "FILE", "write the report to this file"),
     "journal": Option(_path, "DIR", "keep each process's records in this folder"),
     "simulate-gpus": Option(_card_count, "N", "make the program see N stand-in GPUs"),

@@ -3,7 +3,7 @@
 import os
 
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._settings import MODES, SWITCH, Settings, switch_mode, variable
+from cuda_init_guard._settings import MODES, SWITCH, Settings, switched_on, variable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,8 @@ def load_for_program(arguments: "Mapping[str, Any]", *, is_child: bool) -> Setti
     """As `load`, for a program that may be in production."""
     # A child has its parent's settings in its environment, whatever its working folder.
     stored = {} if is_child else _from_file()
-    stored.pop("simulate-gpus", None)  # What a file says for CI must not take the real GPUs away.
+    for name in ("simulate-gpus", "shield"):  # What a file says for CI must not alter production.
+        stored.pop(name, None)
     return Settings(stored | _from_environment() | dict(arguments))
 
 
@@ -36,11 +37,9 @@ def _from_environment() -> "dict[str, Any]":
             raise unknown("variable", strangers[0], names)
         given = parse({names[key]: os.environ[key].strip() or None for key in keys}, variable)
     word = os.environ.get(SWITCH, "")
-    if (word.strip().lower() in MODES or "mode" not in given) and (
-        mode := switch_mode(word, SWITCH)
-    ):
-        given["mode"] = mode
-    return given
+    switched = switched_on(word, SWITCH)
+    # A variable beats what the switch only implies.
+    return given | switched if word.strip().lower() in MODES else switched | given
 
 
 def _from_file() -> "dict[str, Any]":

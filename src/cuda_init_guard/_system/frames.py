@@ -13,6 +13,7 @@ class Frame(NamedTuple):
     line: int
     function: str
     module: str
+    qualname: str = ""  # `function` with its class.
 
 
 Stack = list[Frame]  # Outermost first.
@@ -35,14 +36,27 @@ def capture(frame: FrameType | None = None) -> Stack:
     while frame:
         code = frame.f_code
         if not code.co_filename.startswith(GUARD_FOLDER):
-            function = code.co_name
-            if function in _COMPREHENSIONS and frame.f_back:  # Python 3.12 has no such frames.
-                function = frame.f_back.f_code.co_name
+            # From Python 3.12 on, a comprehension has no frame of its own.
+            named = frame.f_back if code.co_name in _COMPREHENSIONS and frame.f_back else frame
+            function, qualname = named.f_code.co_name, _qualname(named)
             module = str(frame.f_globals.get("__name__", ""))
-            stack.append(Frame(code.co_filename, frame.f_lineno or 0, function, module))
+            stack.append(Frame(code.co_filename, frame.f_lineno or 0, function, module, qualname))
         frame = frame.f_back
     stack.reverse()
     return stack
+
+
+def _qualname(frame: FrameType) -> str:
+    code = frame.f_code
+    if sys.version_info >= (3, 11):
+        return code.co_qualname
+    # Before that, a method is known by its first argument.
+    owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        member = vars(base).get(code.co_name)
+        if getattr(getattr(member, "__func__", member), "__code__", None) is code:
+            return f"{base.__qualname__}.{code.co_name}"
+    return code.co_name
 
 
 def split_installed(file: str) -> tuple[str, str]:

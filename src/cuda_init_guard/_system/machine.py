@@ -3,7 +3,7 @@
 import os
 
 CARDS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # _simulate/c/cards.h reads it too.
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
+_DRIVER_FILES = ("/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def host() -> str:
@@ -14,4 +14,7 @@ def host() -> str:
 def machine_gpus() -> str:
     if os.environ.get(CARDS_VARIABLE):
         return "simulated"
-    return "real" if any(map(os.path.exists, _DRIVER_FILES)) else "none"
+    # Not /dev/nvidiactl: run as root, the driver's library creates it on any machine.
+    devices = os.listdir("/dev") if os.access("/dev", os.R_OK) else []
+    has_card = any(name.startswith("nvidia") and name[6:].isdecimal() for name in devices)
+    return "real" if has_card or any(map(os.path.exists, _DRIVER_FILES)) else "none"
