@@ -38,7 +38,13 @@ def site(module="app", line=1, function="<module>", source="", origin="user"):
 def finding(rule="early-init", culprit=None, **fields):
     culprit = culprit or site()
     defaults = {"level": "error", "call": "torch.cuda.is_available", "effects": list(DRIVER)}
-    defaults |= {"first": False, "entry": culprit, "chain": [culprit], "torch": "2.14.1"}
+    defaults |= {
+        "first": False,
+        "entry": culprit,
+        "entries": [culprit],
+        "chain": [culprit],
+        "torch": "2.14.1",
+    }
     defaults["when"] = When(IMPORTING) if RULES[rule].is_hazard else None
     return Finding(rule=rule, culprit=culprit, **defaults | fields)
 
@@ -71,6 +77,7 @@ def findings(draw):
     fields = {"when": draw(WHENS)} if RULES[rule].is_hazard else {"detail": draw(TEXT)}
     fields |= {name: draw(st.none() | SITES) for name in ("entry", "trigger", "use")}
     fields |= {name: draw(st.lists(SITES, max_size=2)) for name in ("chain", "stack")}
+    fields["entries"] = draw(st.lists(SITES, max_size=1))
     fields["changes"] = draw(st.lists(st.builds(Change, TEXT, MAYBE, MAYBE), max_size=2))
     fields |= {"reason": reason, "accepted_by": None if reason is None else "allowed()"}
     return finding(rule, draw(SITES), call=draw(TEXT), first=draw(st.booleans()), **fields)

@@ -76,7 +76,7 @@ def test_foreign_files(project, clean_journal):
 
 
 def test_a_newer_format_and_an_oversized_record_are_refused(project, journal):
-    project.write("newer/x.jsonl", with_header(journal, journal=2))
+    project.write("newer/x.jsonl", with_header(journal, journal=3))
     project.write("large/x.jsonl", journal.read_text() + json.dumps({"note": "x" * 2**20}) + "\n")
     for folder, words in (("newer", "Upgrade cuda-init-guard"), ("large", "limit of 1 MiB")):
         result = project.merge("a", folder)

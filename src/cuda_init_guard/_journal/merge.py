@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from dataclasses import replace
 
-from cuda_init_guard._model.finding import IN_CODE, Finding, Process
+from cuda_init_guard._model.finding import IN_PROCESS, Finding, Process, Site
 from cuda_init_guard._model.touch import combined
 from cuda_init_guard._rules import absorber_of
 
@@ -18,6 +18,8 @@ class _Sightings:
         self.speaker = speaker
         self.processes: set[Process] = set()
         self.effects = speaker.effects
+        # Accepted in the process or not -> the lines by which such sightings came.
+        self.entries: dict[bool, dict[tuple[str, int], Site]] = {True: {}, False: {}}
         self.count = 0
         self.first = False
 
@@ -26,13 +28,17 @@ class _Sightings:
             self.speaker = finding
         if finding.effects != self.effects:
             self.effects = combined(self.effects, finding.effects)
+        for site in finding.entries:
+            self.entries[finding.accepted_by in IN_PROCESS].setdefault((site.path, site.line), site)
         self.count += count
         self.first |= finding.first
 
     def finding(self) -> Finding:
         processes = sorted(self.processes, key=lambda process: (process.host, process.pid))
         totals = {"count": self.count, "first": self.first, "effects": self.effects}
-        return replace(self.speaker, processes=processes, **totals)  # type: ignore[arg-type]
+        ways = self.entries[self.speaker.accepted_by in IN_PROCESS]
+        entries = [site for _, site in sorted(ways.items())]
+        return replace(self.speaker, processes=processes, entries=entries, **totals)  # type: ignore[arg-type]
 
 
 class Merger:
@@ -76,7 +82,7 @@ def _rank(finding: Finding) -> tuple[object, ...]:
     """The lowest speaks. An accepted sighting never hides another, and no tie is left to order."""
     sites = finding.culprit, finding.entry, finding.trigger, finding.use
     return (
-        finding.accepted_by == IN_CODE,
+        finding.accepted_by in IN_PROCESS,
         finding.rule != absorber_of(finding.rule),
         finding.level != "error",
         finding.entry is None,

@@ -2,39 +2,46 @@
 
 from typing import Any
 
-from cuda_init_guard._model.finding import IN_CODE, Finding, Site
-from cuda_init_guard._model.touch import Change
+from cuda_init_guard._model.finding import IN_CODE, IN_PROCESS, Finding, Site
+from cuda_init_guard._model.touch import Change, When
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._rules.hazard import when_from_words, when_in_words
+from cuda_init_guard._rules.hazard import when_from_words
 
-_PLAIN = ("rule", "level", "call", "effects", "first", "changes", "torch")
+_PLAIN = ("rule", "level", "call", "effects", "first", "changes", "when", "detail", "torch")
+_PLAIN_SINCE_2 = ("vendor", "unshielded")
 _SITES = ("culprit", "entry", "trigger", "use")
-_SITE_LISTS = ("chain", "stack", "trigger_stack")
+_SITE_LISTS = ("entries", "chain", "stack", "trigger_stack")
 
 
 def encode(finding: Finding) -> dict[str, Any]:
     """What the process saw. Policy is left out: the reader applies its own."""
-    record = {name: getattr(finding, name) for name in (*_PLAIN, *_SITES, *_SITE_LISTS)}
-    reason = finding.reason if finding.accepted_by == IN_CODE else None
-    return record | {"detail": finding.detail or when_in_words(finding.when), "reason": reason}
+    names = *_PLAIN, *_PLAIN_SINCE_2, *_SITES, *_SITE_LISTS
+    record = {name: getattr(finding, name) for name in names}
+    if finding.accepted_by in IN_PROCESS:
+        return record | {"accepted_by": finding.accepted_by, "reason": finding.reason}
+    return record | {"accepted_by": None, "reason": None}
 
 
 def decode(record: dict[str, Any]) -> Finding:
-    if record["rule"] not in RULES or record["level"] not in ("error", "warning"):
-        raise ValueError("unknown rule or level")
-    reason, detail, early = record["reason"], str(record["detail"]), RULES[record["rule"]].is_hazard
+    if "when" not in record:
+        record = _from_version_1(record)
+    if record["level"] not in ("error", "warning"):
+        raise ValueError("unknown level")
+    reason, accepted_by, when = record["reason"], record["accepted_by"], record["when"]
     finding = Finding(
-        rule=record["rule"],
+        rule=str(record["rule"]),
         level=record["level"],
         call=str(record["call"]),
         effects=[str(effect) for effect in record["effects"]],
         first=bool(record["first"]),
         culprit=_site(record["culprit"]),
         changes=[Change(str(name), old, new) for name, old, new in record["changes"]],
-        when=when_from_words(detail) if early else None,
-        detail="" if early else detail,
+        when=When(*map(str, when)) if when else None,
+        detail=str(record["detail"]),
         torch=record["torch"] and str(record["torch"]),
-        accepted_by=None if reason is None else IN_CODE,
+        vendor=str(record["vendor"]),
+        unshielded=str(record["unshielded"]),
+        accepted_by=accepted_by if accepted_by in IN_PROCESS else None,
         reason=reason and str(reason),
     )
     for name in _SITES:
@@ -44,8 +51,20 @@ def decode(record: dict[str, Any]) -> Finding:
     return finding
 
 
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    early = RULES[record["rule"]].is_hazard
+    return record | {
+        "when": when_from_words(record["detail"]) if early else None,
+        "detail": "" if early else record["detail"],
+        "entries": [record["entry"]] if record["entry"] else [],
+        "accepted_by": None if record["reason"] is None else IN_CODE,
+        "vendor": "nvidia",
+        "unshielded": "",
+    }
+
+
 def _site(record: list[Any]) -> Site:
     file, line, function, module, distribution, version, *rest = record
     named = [None if text is None else str(text) for text in (distribution, version)]
     place = str(file), int(line), str(function), str(module)
-    return Site(*place, named[0], named[1], *map(str, rest[:3]))
+    return Site(*place, named[0], named[1], *map(str, rest[:4]))

@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".jsonl"
 MAX_RECORD_BYTES = 1 << 20
 

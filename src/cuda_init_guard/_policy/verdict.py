@@ -4,7 +4,7 @@ import os
 from operator import attrgetter
 
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._model.finding import BY_BASELINE, BY_PATTERN, IN_CODE, Finding
+from cuda_init_guard._model.finding import BY_BASELINE, BY_PATTERN, IN_PROCESS, Finding
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy import baseline
 from cuda_init_guard._policy.baseline import Entry
@@ -26,7 +26,7 @@ class Policy:
         for finding in findings:
             patterns = [pattern for pattern in allow if matches(pattern, finding)]
             used.update(patterns)
-            if finding.accepted_by != IN_CODE:
+            if finding.accepted_by not in IN_PROCESS:
                 finding.accepted_by = BY_PATTERN if patterns else None
                 finding.reason = (allow[patterns[0]] or None) if patterns else None
         left = self._apply_baseline([finding for finding in findings if not finding.allowed])

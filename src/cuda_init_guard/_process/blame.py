@@ -86,9 +86,8 @@ class Blame:
             file = os.path.normpath(file)
             path = split_installed(file)[1] or file.removeprefix(self._start_folder)
         name, version = distribution_of(file)
-        return Site(
-            file, line, frame.function, frame.module, name, version, source, path, origin(frame)
-        )
+        place = file, line, frame.function, frame.module
+        return Site(*place, name, version, source, path, origin(frame), frame.qualname)
 
 
 def _bootstrap_frames(stack: Stack) -> int:

@@ -1,20 +1,20 @@
 """What a finding means and what to do about it, in words that every format shares."""
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._rules import RULES
+from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.fixes import Fix
 
 
 def headline(finding: Finding) -> str:
-    return RULES[finding.rule].headline(finding)
+    return rule_of(finding.rule).headline(finding)
 
 
 def harm(finding: Finding) -> str:
-    return RULES[finding.rule].harm(finding)
+    return rule_of(finding.rule).harm(finding)
 
 
 def fix(finding: Finding) -> str:
-    fixes = list(RULES[finding.rule].fixes(finding))
+    fixes = list(rule_of(finding.rule).fixes(finding))
     ways = ", or ".join(_words(way) for way in fixes if not way.kind.aside)
     return " ".join([f"{ways}.", *(_words(way) for way in fixes if way.kind.aside)])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import advice
-from cuda_init_guard._rules import RULES
+from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import TORCH
 
 _WIDTH, _LABEL_COLUMN, _MOST_PROCESSES = 100, 66, 16
@@ -92,7 +92,7 @@ def brief(finding: Finding, style: Style = PLAIN) -> str:
 
 def block(finding: Finding, style: Style) -> str:
     lines = [style.line(_title(finding), finding.level), *_tree(finding, style)]
-    rule = RULES[finding.rule]
+    rule = rule_of(finding.rule)
     sites = (f"{rule.trigger_label}:", finding.trigger), (f"{rule.use_label}:", finding.use)
     lines += [style.line(f"  {label:<8}{_row(site)}") for label, site in sites if site]
     fields = {
@@ -133,7 +133,7 @@ def _tree(finding: Finding, style: Style) -> list[str]:
         labels = ["your line"] if is_entry and not site.distribution else []
         if is_culprit and site.distribution:
             labels.append(f"{site.distribution} {site.version}")
-        if is_culprit and finding.first and RULES[finding.rule].is_hazard:
+        if is_culprit and finding.first and rule_of(finding.rule).is_hazard:
             labels.append("first touch")
         told = is_culprit or is_entry or site.origin == TORCH or depth == 0
         indent = "   " * (depth - 1) + style.branch if depth else ""

@@ -46,10 +46,11 @@ _PHASES = {
     BEFORE_TARGET: ("before {}", _AFTER_ENGINE),
     FORBIDDEN: ("inside forbid()", _OUT_OF_BLOCK),
 }
+_ANY_PHASE = ("too early", _AFTER_ENGINE)  # For one that a later release names.
 
 
 def when_in_words(when: When | None) -> str:
-    return _PHASES[when.phase][0].format(when.target) if when else ""
+    return _PHASES.get(when.phase, _ANY_PHASE)[0].format(when.target) if when else ""
 
 
 def when_from_words(words: str) -> When:
@@ -78,7 +79,7 @@ class Hazard(Rule):
             yield Fix(_SAFE_SKIP, culprit)
             yield Fix(_INTO_FIXTURE, culprit)
             return
-        yield Fix(_PHASES[phase][1], finding.own_line)
+        yield Fix(_PHASES.get(phase, _ANY_PHASE)[1], finding.own_line)
         yield from ask_stateless(finding)
         if finding.ran_in("gunicorn"):
             yield Fix(DROP_PRELOAD)

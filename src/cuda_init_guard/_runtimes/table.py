@@ -80,7 +80,7 @@ class Library:
         """The card that a `chooses_card` call names."""
         card = [*args, *kwargs.values(), None][0]
         index = card.partition(":")[2] if isinstance(card, str) else getattr(card, "index", card)
-        return int(index) if str(index).isdecimal() else None
+        return int(str(index)) if str(index).isdecimal() else None
 
     def loaded(self, module: str) -> None:
         """One of its modules has loaded, and is about to be wrapped."""
