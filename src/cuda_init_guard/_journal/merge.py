@@ -29,7 +29,9 @@ class _Sightings:
         if finding.effects != self.effects:
             self.effects = combined(self.effects, finding.effects)
         for site in finding.entries:
-            self.entries[finding.accepted_by in IN_PROCESS].setdefault((site.path, site.line), site)
+            ways, place = self.entries[finding.accepted_by in IN_PROCESS], (site.path, site.line)
+            if place not in ways or site.file < ways[place].file:
+                ways[place] = site
         self.count += count
         self.first |= finding.first
 
