@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -23,15 +24,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     cuda_init_guard.uninstall()  # CUDA_INIT_GUARD may have armed this process too.
     try:
         options = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        if options.command != "run":  # Unwinding ends the processes that a check started.
-            signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+        _unwind_on_signals()
         return int(import_module(f"{__name__}.{options.command}").execute(options))
     except (SetupError, OSError) as error:
         lines = map(printable, str(error).splitlines())
         print("cuda-init-guard:", "\n  | ".join(lines), file=sys.stderr)
         return 2
+    except Exception:  # Python's own status for it, 1, would mean "findings".
+        traceback.print_exc()
+        print("cuda-init-guard: the command itself failed, so nothing is checked", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _unwind_on_signals() -> None:
+    """Unwinding ends the processes that a command started, and removes its scratch folder."""
+    for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP", "SIGQUIT")):
+        if number and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _frame: sys.exit(128 + number))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

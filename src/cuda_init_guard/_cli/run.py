@@ -34,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
     if settings.journal:
         launch.check_journal_folder(settings.journal)
     reader = Reader()
-    with launch.new_run(BRIEF) as run:
+    with launch.new_run(BRIEF, may_leave_daemons=True) as run:
         watching = settings.changed(
             journal=settings.journal or run.scratch, output=None, format=None
         )

@@ -9,13 +9,14 @@ from cuda_init_guard._base import SetupError
 from cuda_init_guard._journal import RUN_VARIABLE, Run
 from cuda_init_guard._settings import SWITCH, Settings, variable
 from cuda_init_guard._settings.options import OPTIONS
+from cuda_init_guard._system import platform
 
 GUARD_VARIABLES = (SWITCH, RUN_VARIABLE, *map(variable, OPTIONS))
 
 
 @contextmanager
-def new_run(printing: str) -> Iterator[Run]:
-    """A run whose verdict is this process's to give."""
+def new_run(printing: str, *, may_leave_daemons: bool = False) -> Iterator[Run]:
+    """A run whose verdict is this process's to give. Its processes end with it."""
     run = Run.new(printing)
     try:
         os.mkdir(run.scratch, 0o700)
@@ -24,6 +25,8 @@ def new_run(printing: str) -> Iterator[Run]:
     try:
         yield run
     finally:
+        if not may_leave_daemons:
+            platform.end_survivors(run.name)
         run.clean_up()
 
 
@@ -48,4 +51,6 @@ def guarded_environment(settings: Settings, run: Run) -> dict[str, str]:
         from cuda_init_guard._simulate import build
 
         environment |= build.variables(settings.cards, environment)
+    trees = f"{environment.get(platform.TREE_VARIABLE, '')} {run.name}".strip()
+    environment[platform.TREE_VARIABLE] = trees
     return environment | settings.variables() | {RUN_VARIABLE: str(run)}
