@@ -82,6 +82,10 @@ class Library:
         index = card.partition(":")[2] if isinstance(card, str) else getattr(card, "index", card)
         return int(str(index)) if str(index).isdecimal() else None
 
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether a `refuses_fork` call raised `error` because CUDA is initialised."""
+        return False
+
     def loaded(self, module: str) -> None:
         """One of its modules has loaded, and is about to be wrapped."""
 

@@ -75,17 +75,21 @@ class Torch(Library):
     tripwires = _TRIPWIRES
 
     def __init__(self) -> None:
-        build, cuda = globals_of("torch.version"), globals_of("torch.cuda")
+        build = globals_of("torch.version")
         self._release = str(build.get("__version__", "unknown"))
         self._version = parse_version(self._release) or (99, 0)
         self._gpu_build = bool(build.get("hip") or build.get("cuda"))
-        self._is_initialized = cuda.get("is_initialized", bool)
-        self._cache_info = getattr(cuda.get("device_count"), "cache_info", None)
+        self._find_state()
         self.title = f"torch {self._release}"
         self.calls = {call.path: call for call in calls_for(self._version)}
         self.device_variables = ROCM_VARIABLES if build.get("hip") else ()
         if self._version < OLDEST:
             self.problem = f"{self.title} is older than 2.1."
+
+    def _find_state(self) -> None:
+        cuda = globals_of(self.anchor)
+        self._is_initialized = cuda.get("is_initialized", bool)
+        self._cache_info = getattr(cuda.get("device_count"), "cache_info", None)
 
     @property
     def initialized(self) -> bool:
@@ -108,6 +112,8 @@ class Torch(Library):
         return tuple(e for e in effects if e != CACHES_COUNT or self._version < STOPS_CACHING)
 
     def loaded(self, module: str) -> None:
+        if module == self.anchor:
+            self._find_state()
         if not self._gpu_build and machine_gpus() == "simulated":
             from cuda_init_guard._simulate import cpu_torch
 

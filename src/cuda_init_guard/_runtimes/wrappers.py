@@ -10,6 +10,7 @@ import wrapt
 
 from cuda_init_guard._runtimes.table import Call, Library, globals_of
 from cuda_init_guard._system.frames import Stack
+from cuda_init_guard._watch.imports import namespace_of
 
 
 class Observer(Protocol):
@@ -33,6 +34,12 @@ class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
 
     _self_path = ""
     _self_tested: Callable[[FrameType], None] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # cloudpickle would copy by value a function that its module does not hold.
+        pickling = sys._getframe(1).f_code.co_name == "reducer_override"
+        return _Wrapper if pickling else self.__wrapped__.__class__
 
     def __reduce_ex__(self, _protocol: object) -> Any:
         module, _, name = self._self_path.rpartition(".")
@@ -59,19 +66,45 @@ class _Patch:
     """One function's name, which holds either the function or its wrapper."""
 
     def __init__(self, path: str, original: Any, handler: Any, holders: tuple[str, ...]) -> None:
+        module, _, self._name = path.rpartition(".")
+        self._namespace = globals_of(module)
         self._holders = holders
-        self.module, _, self.name = path.rpartition(".")
         self.original = original
         self.wrapper = _Wrapper(original, handler)
         self.wrapper._self_path = path
+        self.on = False
+        self.needed = False  # It has been on since the last check.
+        self.unwrapped = False  # Somebody else took it off.
+        self._placed = False
+        self._references = 0  # To the original, when it was last known to have no new alias.
+
+    @property
+    def held(self) -> Any:
+        return self._namespace.get(self._name)
 
     def switch(self, on: bool) -> None:
         """Leaves alone a name that holds anything else, such as a test's mock."""
-        old, new = (self.original, self.wrapper) if on else (self.wrapper, self.original)
-        for module in (self.module, *self._holders):
-            namespace = globals_of(module)
-            if namespace.get(self.name) is old:
-                namespace[self.name] = new
+        self.unwrapped |= self._placed and self.held is self.original
+        if self.held is self.original and (on or not self._references):
+            # A search takes milliseconds, so it waits for a sign that there is something to find.
+            if self._references not in (0, sys.getrefcount(self.original)):
+                _rebind_aliases(self.original, self.wrapper)
+            self._references = sys.getrefcount(self.original)
+        self._swap(*((self.original, self.wrapper) if on else (self.wrapper, self.original)))
+        self.on, self._placed = on, on and self.held is self.wrapper
+        self.needed |= on
+
+    def _swap(self, old: object, new: object) -> None:
+        for namespace in (self._namespace, *map(globals_of, self._holders)):
+            if namespace.get(self._name) is old:
+                namespace[self._name] = new
+
+
+def _rebind_aliases(original: object, wrapper: object) -> None:
+    """pickle refuses a function whose name holds another object, so its aliases must follow."""
+    for namespace in map(namespace_of, list(sys.modules.values())):
+        for name in [name for name, held in namespace.copy().items() if held is original]:
+            namespace[name] = wrapper
 
 
 class Wrappers:
@@ -81,7 +114,7 @@ class Wrappers:
         self.library = library
         self._observer, self._remarks = observer, remarks
         self._waiting = {call.module for call in library.calls.values()}
-        self._anchor = globals_of(library.anchor)
+        self._specs: dict[str, object] = {}  # Of the wrapped modules. A reload makes a new one.
         self._wrappers: list[tuple[Call, _Patch]] = []
         self._tripwires: list[_Patch] = []
         self._wanted: Callable[[Call], bool] = lambda call: False
@@ -119,12 +152,36 @@ class Wrappers:
             if call.module in self._waiting or call.module not in sys.modules:
                 self._waiting.add(call.module)
             elif call.name in globals_of(call.module):
+                self._specs.setdefault(call.module, globals_of(call.module).get("__spec__"))
                 self._patch(call)
 
+    def check(self) -> None:
+        """Gives a gap for each function that was replaced by one whose touches are not seen."""
+        for call, patch in {call.path: (call, patch) for call, patch in self._wrappers}.values():
+            patch.switch(patch.on)
+            if patch.needed and call.effects and not call.shield_only and self._hides(patch):
+                self._remarks.gap(f"{call.path} was replaced, so a touch may have gone unseen.")
+            patch.needed, patch.unwrapped = patch.on, False
+
+    def _hides(self, patch: _Patch) -> bool:
+        held = patch.original if patch.unwrapped else patch.held
+        if held is patch.wrapper or (held is patch.original and not patch.unwrapped):
+            return False
+        from cuda_init_guard._runtimes.replacements import is_inert, within_reach
+
+        # A tripwire sees these even where they are called bare.
+        anchor, tripwires = self.library.anchor, self.library.tripwires
+        tripped = {f"{anchor}.{name}" for names in tripwires.values() for name in names}
+        seen = {id(p.original) for call, p in self._wrappers if call.path in tripped}
+        reach = within_reach(held)
+        return not is_inert(held) and not any(type(v) is _Wrapper or id(v) in seen for v in reach)
+
     def _wrap(self, module: str) -> None:
-        if module not in self._waiting:
+        spec = globals_of(module).get("__spec__")
+        if module not in self._waiting and self._specs.get(module, spec) is spec:
             return
         self._waiting.discard(module)
+        self._specs[module] = spec
         self.library.loaded(module)
         for call in self.library.calls.values():
             if call.module == module:
@@ -142,6 +199,7 @@ class Wrappers:
             )
             if call.probe:
                 patch.wrapper._self_tested = partial(self._observer.tested, call)
+            del found  # The patch counts the references to it.
             patch.switch(self._wanted(call))
             self._wrappers.append((call, patch))
 
@@ -159,7 +217,8 @@ class Wrappers:
         for name, callers in self.library.tripwires.items():
             if found := self._find(path := f"{module}.{name}", required=False):
                 calls = {caller: self.library.calls[f"{module}.{caller}"] for caller in callers}
-                patch = _Patch(path, found, partial(self._trip, calls), self.library.alias_holders)
+                trip = partial(self._trip, globals_of(module), calls)
+                patch = _Patch(path, found, trip, self.library.alias_holders)
                 patch.switch(self._tripwires_on)
                 self._tripwires.append(patch)
 
@@ -168,11 +227,13 @@ class Wrappers:
             return self._observer.around(call, function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _trip(self, calls: dict[str, Call], function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _trip(
+        self, home: object, calls: dict[str, Call], function: Any, _: Any, args: Any, kwargs: Any
+    ) -> Any:
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__") == "wrapt.wrappers" and frame.f_back:
             frame = frame.f_back  # wrapt without its C extension.
         name = frame.f_code.co_name
-        if self._tripwires_on and frame.f_globals is self._anchor and name in calls:
+        if self._tripwires_on and frame.f_globals is home and name in calls:
             self._observer.tripped(calls[name], frame.f_back)
         return function(*args, **kwargs)
