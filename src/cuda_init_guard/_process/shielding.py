@@ -1,0 +1,93 @@
+"""The shield in one process: which calls it answers, and who may be left with an old answer."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from cuda_init_guard._model.touch import COUNT, DRIVER, INIT
+from cuda_init_guard._runtimes.table import Call
+from cuda_init_guard._shield import AnsweredError, UnansweredError, torch_answers
+from cuda_init_guard._shield.kept import ways_to_forget
+from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of
+from cuda_init_guard._system.machine import machine_gpus
+
+__all__ = ["CALLS", "AnsweredError", "Shielding", "UnansweredError"]
+
+_LIST = "CUDA_VISIBLE_DEVICES"
+# The effects count only in the releases for which torch's table has no row. Other questions, such
+# as get_device_name and is_tf32_supported, are answered through the ones here.
+_QUESTIONS = {
+    "torch.cuda.is_available": DRIVER,
+    "torch.cuda.device_count": COUNT,
+    "torch.cuda.current_device": INIT,
+    "torch.cuda.get_device_properties": INIT,
+    "torch.cuda.is_bf16_supported": INIT,
+    "torch.cuda.get_arch_list": DRIVER,
+    "torch.backends.cudnn.version": (),
+    "torch.accelerator.is_available": DRIVER,
+    "torch.accelerator.device_count": COUNT,
+    "torch.accelerator.current_accelerator": (),
+    "torch.accelerator.current_device_index": INIT,
+    "torch.accelerator.current_device_idx": INIT,
+}
+CALLS = tuple(Call(path, effects, shield_only=True) for path, effects in _QUESTIONS.items())
+
+
+class Warner(Protocol):
+    """Whoever journals and prints a warning."""
+
+    def warn(self, text: str) -> None: ...
+
+
+class Shielding:
+    """Answers questions, and remembers what a change of the device list would make untrue."""
+
+    def __init__(self, logbook: Warner) -> None:
+        self._logbook = logbook
+        self._told_no_gpu: dict[str, Frame] = {}  # The first such line of each package.
+        self._forgetters: set[Callable[[], object]] = set()
+
+    def answer(self, call: Call, function: Any, args: Any, kwargs: Any) -> object:
+        """torch's own answer for the current device list, with nothing started or cached."""
+        if call.path not in _QUESTIONS:
+            raise UnansweredError("it needs CUDA in this process")
+        try:
+            result = torch_answers.answer(function, args, kwargs)
+        except AnsweredError:
+            self._remember(found_gpu=False)
+            raise
+        self._remember(found_gpu=bool(result))
+        return result
+
+    def _remember(self, *, found_gpu: bool) -> None:
+        stack = capture()
+        self._forgetters.update(ways_to_forget(stack))
+        hidden = not found_gpu and _is_empty(os.environ.get(_LIST))
+        if hidden and stack and torch_answers.sees_gpus() and machine_gpus() != "none":
+            told = stack[culprit_index(stack)]
+            self._told_no_gpu.setdefault(package_of(told.module), told)
+
+    def forget(self) -> None:
+        """Empties the caches that torch has filled from the shield's answers."""
+        forgetters, self._forgetters = self._forgetters, set()
+        for forget in list(forgetters):
+            forget()
+
+    def list_changed(self, variables: Mapping[str, str | None]) -> None:
+        self.forget()
+        if _is_empty(listed := variables.get(_LIST)):
+            return
+        now = "has been unset" if listed is None else f"is now {listed!r}"
+        told, self._told_no_gpu = self._told_no_gpu, {}
+        for frame in list(told.values()):
+            self._logbook.warn(
+                f"{frame.file}:{frame.line} was told that there is no GPU while {_LIST} was empty, "
+                f"and it {now}. CUDA will work, but {package_of(frame.module)} may have chosen its "
+                "CPU path: import it after the list is set."
+            )
+
+
+def _is_empty(listed: str | None) -> bool:
+    """Such as "", "-1" or "NoDevFiles": an invalid first entry ends the list."""
+    return listed is not None and not re.match(r"\s*\+?[0-9]|GPU-|MIG-", listed)

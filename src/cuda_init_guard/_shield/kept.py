@@ -1,0 +1,23 @@
+"""Finds the caches in which torch keeps what it has worked out from an answer."""
+
+import sys
+from collections.abc import Callable, Iterator
+
+from cuda_init_guard._runtimes.table import globals_of
+from cuda_init_guard._system.frames import TORCH, Stack, origin
+
+_DYNAMO = "torch._dynamo.device_interface"
+
+
+def ways_to_forget(stack: Stack) -> Iterator[Callable[[], object]]:
+    """For the functions of torch's in `stack`, such as has_triton, that will keep their result."""
+    for frame in stack:
+        if origin(frame) == TORCH and frame.module in sys.modules:
+            if clear := getattr(globals_of(frame.module).get(frame.function), "cache_clear", None):
+                yield clear
+            if frame.module == _DYNAMO:
+                yield _forget_dynamos_cards
+
+
+def _forget_dynamos_cards() -> None:
+    globals_of(_DYNAMO).get("caching_worker_device_properties", {}).pop("cuda", None)

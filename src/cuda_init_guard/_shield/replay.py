@@ -1,0 +1,83 @@
+"""Runs copies of torch's Python functions, in which some names stand for something else.
+
+So the argument checks, errors and warnings are those of whichever torch is installed. Nothing in
+torch is patched, which other threads would see, and what a copy caches is thrown away with it.
+"""
+
+import builtins
+from collections.abc import Mapping
+from inspect import unwrap
+from types import FunctionType, ModuleType
+from typing import Any
+
+from cuda_init_guard._runtimes.table import globals_of
+
+# The modules that a question passes through. Everything else is used as it is.
+_COPIED = (
+    "torch",
+    "torch._C",
+    "torch._utils",
+    "torch.accelerator",
+    "torch.accelerator._utils",
+    "torch.backends",
+    "torch.backends.cudnn",
+    "torch.cuda",
+    "torch.cuda._utils",
+)
+
+
+class Replay:
+    """One view of torch. `stand_ins` are by path, such as "torch.cuda._lazy_init"."""
+
+    def __init__(self, stand_ins: Mapping[str, object]) -> None:
+        self.stand_ins = stand_ins
+        self._globals: dict[str, _Globals] = {}
+
+    def globals_of(self, module: str) -> dict[str, Any]:
+        if module not in self._globals:
+            self._globals[module] = _Globals(self, module)
+        return self._globals[module]
+
+    def view(self, value: Any) -> Any:
+        if issubclass(type(value), ModuleType):
+            return _Module(self.globals_of(value.__name__)) if value.__name__ in _COPIED else value
+        # Beneath torch's caches, the guard's wrappers and the simulator's.
+        function = unwrap(value) if callable(value) else value
+        if (
+            type(function) is not FunctionType
+            or function.__globals__.get("__name__") not in _COPIED
+        ):
+            return value
+        names = self.globals_of(function.__globals__["__name__"])
+        copy = FunctionType(
+            function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+        )
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+
+class _Globals(dict[str, Any]):
+    """A module's names, each looked up when a copy first uses it."""
+
+    def __init__(self, replay: Replay, module: str) -> None:
+        self._replay, self._module, self._real = replay, module, globals_of(module)
+        shown = self._real.setdefault("__warningregistry__", {})  # A warning is still shown once.
+        super().__init__(__name__=module, __builtins__=builtins, __warningregistry__=shown)
+
+    def __missing__(self, name: str) -> Any:
+        if (path := f"{self._module}.{name}") in self._replay.stand_ins:
+            return self._replay.stand_ins[path]
+        return self._replay.view(self._real[name])
+
+
+class _Module:
+    """What a copy gets in place of one of the copied modules."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__names = names
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__names[name]
+        except KeyError:
+            raise AttributeError(name) from None
