@@ -12,6 +12,7 @@ from cuda_init_guard._settings import Settings, allow
 
 ENTRY = '{"rule": "early-init", "module": "a", "function": "f"}'
 CLEAN = f'{{"version": 1,\n "findings": [{ENTRY}]}}\n'
+SECOND = CLEAN.replace(": 1", ": 2").replace('"f"', '"f", "entries": []')
 
 
 def finding(module="pkg.ops.roi", function="probe", line=1, source=""):
@@ -63,7 +64,15 @@ def test_baselines_as_people_save_them(tmp_path, data):
         (CLEAN.replace("]", ",]"), "not valid JSON at line 2"),
         ("", "not valid JSON at line 1"),
         ("[]", "top level: expected an object"),
-        (CLEAN.replace(": 1", ": 2"), "version 2 is newer"),
+        (CLEAN.replace(": 1", ": 3"), "version 3 is newer"),
+        (CLEAN.replace(": 1", ": 2"), r"findings\[0\]: 'entries' is missing"),
+        (CLEAN.replace('"f"', '"f", "entries": []'), "unknown key 'entries'"),
+        (SECOND.replace("[]", "7"), "entries must be a list"),
+        (SECOND.replace("[]", '["a"]'), "expected an object with module, function"),
+        (SECOND.replace("[]", '[{"module": 1, "function": "f"}]'), "module must be text"),
+        pytest.param(CLEAN.replace(": 1", ": " + "9" * 5000), "too long|newer", id="number"),
+        pytest.param(CLEAN.replace(": 1", f': "{"9" * 5000}"'), "is newer", id="digits"),
+        pytest.param("[" * 10**6, "nested too deeply", id="deep"),
         (CLEAN.replace("module", "modul"), r"findings\[0\]: unknown key 'modul'"),
         (CLEAN.replace("early-init", "early"), r"findings\[0\]: unknown rule"),
         pytest.param(CLEAN + " " * 2**23, "limit of 8 MiB", id="large"),
@@ -71,5 +80,5 @@ def test_baselines_as_people_save_them(tmp_path, data):
 )
 def test_a_bad_baseline_names_the_place_and_the_cause(tmp_path, text, words):
     (tmp_path / "b.json").write_text(text)
-    with pytest.raises(SetupError, match=f"b.json: .*{words}"):
+    with pytest.raises(SetupError, match=f"b.json: .*({words})"):
         baseline.read(str(tmp_path / "b.json"))

@@ -2,18 +2,34 @@
 
 import json
 import os
+import reprlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._model.finding import Finding
+from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._rules import RULES
 from cuda_init_guard._settings.sources import read_limited
 from cuda_init_guard._system import files
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 8 << 20
+_VERSIONS = {"1": 1, "1.0": 1, "2": 2, "2.0": 2}
 _KEYS = ("version", "findings")
+_IDENTITY, _DETAILS = ("rule", "module", "function"), ("call", "source", "reason")
+_LONGEST_NAME = 100  # In an error message.
+
+
+class Way(NamedTuple):
+    """A line of the user's that leads to a culprit. `source` only chooses among a function's."""
+
+    module: str
+    function: str
+    source: str = ""
+
+    @classmethod
+    def of(cls, site: Site) -> "Way":
+        return cls(site.owner, site.function, site.source.strip())
 
 
 class Entry(NamedTuple):
@@ -25,11 +41,13 @@ class Entry(NamedTuple):
     call: str = ""
     source: str = ""
     reason: str = ""
+    entries: tuple[Way, ...] | None = None  # None in version 1, which accepts every way.
 
     @classmethod
     def of(cls, finding: Finding) -> "Entry":
-        site = finding.culprit
-        return cls(finding.rule, site.owner, site.function, finding.call, site.source)
+        module, function, source = Way.of(finding.culprit)
+        ways = tuple(sorted(map(Way.of, finding.entries)))
+        return cls(finding.rule, module, function, finding.call, source, entries=ways)
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -40,60 +58,90 @@ class Entry(NamedTuple):
 
 
 def read(path: str) -> list[Entry]:
-    if not os.path.lexists(path):
-        raise SetupError(f"{path}: there is no such baseline; --update-baseline writes it")
-    try:
-        document = json.loads(files.decode(path, read_limited(path, MAX_BYTES)))
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise SetupError(f"{path}: not valid JSON at {place}: {error.msg}") from None
-    except RecursionError:
-        raise SetupError(f"{path}: not a baseline: it is nested too deeply") from None
+    document = _parse(path)
     place = "top level"
     try:
-        version = document.get("version") if isinstance(document, dict) else None
-        if str(version).isdecimal() and int(str(version)) > VERSION:
-            raise SetupError(
-                f"baseline version {version} is newer than this release reads ({VERSION}); "
-                "upgrade cuda-init-guard"
-            )
-        _check_keys(document, _KEYS, required=2)
-        if str(version) not in ("1", "1.0") or not isinstance(document["findings"], list):
-            raise SetupError(f'expected "version": {VERSION} and a list of "findings"')
+        version = _version(document)
         entries = []
         for index, fields in enumerate(document["findings"]):
             place = f"findings[{index}]"
-            entries.append(_entry(fields))
+            entries.append(_entry(fields, version))
     except SetupError as error:
         raise SetupError(f"{path}: {place}: {error}") from None
     return entries
 
 
-def _entry(fields: Any) -> Entry:
-    _check_keys(fields, Entry._fields, required=3)
-    for key, value in fields.items():
-        if not isinstance(value, str) and (value is not None or key in Entry._fields[:3]):
-            raise SetupError(f"{key} must be text, not {value!r}")
-    entry = Entry(**{key: value.strip() for key, value in fields.items() if value is not None})
+def _parse(path: str) -> Any:
+    if not os.path.lexists(path):
+        raise SetupError(f"{path}: there is no such baseline; --update-baseline writes it")
+    text = files.decode(path, read_limited(path, MAX_BYTES))
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise SetupError(f"{path}: not valid JSON at {place}: {error.msg}") from None
+    except RecursionError:
+        raise SetupError(f"{path}: not a baseline: it is nested too deeply") from None
+    except ValueError:
+        raise SetupError(f"{path}: not a baseline: a number in it is too long") from None
+
+
+def _version(document: Any) -> int:
+    given = document.get("version") if isinstance(document, dict) else None
+    word = str(given)[:_LONGEST_NAME] if isinstance(given, str | int | float) else ""
+    if word.isdecimal() and int(word) > VERSION:
+        raise SetupError(
+            f"baseline version {word} is newer than this release reads ({VERSION}); "
+            "upgrade cuda-init-guard"
+        )
+    _check_keys(document, _KEYS)
+    if word not in _VERSIONS or not isinstance(document["findings"], list):
+        raise SetupError(f'expected "version": {VERSION} and a list of "findings"')
+    return _VERSIONS[word]
+
+
+def _entry(fields: Any, version: int) -> Entry:
+    _check_keys(fields, _IDENTITY if version == 1 else (*_IDENTITY, "entries"), _DETAILS)
+    ways = None if version == 1 else _ways(fields.pop("entries"))
+    entry = Entry(**_texts(fields), entries=ways)
     if entry.rule not in RULES:
-        raise unknown("rule", entry.rule, RULES)
+        raise unknown("rule", entry.rule[:_LONGEST_NAME], RULES)
     return entry
 
 
-def _check_keys(fields: Any, known: tuple[str, ...], required: int) -> None:
+def _ways(rows: Any) -> tuple[Way, ...]:
+    if not isinstance(rows, list):
+        raise SetupError(f"entries must be a list, not {reprlib.repr(rows)}")
+    for row in rows:
+        _check_keys(row, ("module", "function"), ("source",))
+    return tuple(Way(**_texts(row)) for row in rows)
+
+
+def _texts(fields: dict[str, Any]) -> dict[str, str]:
+    for key, value in fields.items():
+        if not isinstance(value, str) and (value is not None or key in _IDENTITY):
+            raise SetupError(f"{key} must be text, not {reprlib.repr(value)}")
+    return {key: value.strip() for key, value in fields.items() if value is not None}
+
+
+def _check_keys(fields: Any, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
     if not isinstance(fields, dict):
-        raise SetupError(f"expected an object with {', '.join(known[:required])}")
+        raise SetupError(f"expected an object with {', '.join(required)}")
     for key in fields:
-        if key not in known:
-            raise unknown("key", key, known)
-    if missing := [key for key in known[:required] if key not in fields]:
+        if key not in required + optional:
+            raise unknown("key", key[:_LONGEST_NAME], required + optional)
+    if missing := [key for key in required if key not in fields]:
         raise SetupError(f"{missing[0]!r} is missing")
 
 
 def write(path: str, entries: Iterable[Entry]) -> None:
     ordered = sorted(entries, key=lambda entry: (entry.module, entry.function, entry))
-    rows = [
-        {key: value for key, value in entry._asdict().items() if value or key in Entry._fields[:3]}
-        for entry in ordered
-    ]
-    files.write(path, json.dumps({"version": VERSION, "findings": rows}, indent=2) + "\n")
+    rows = [_row(e) | {"entries": [_row(way) for way in e.entries or ()]} for e in ordered]
+    text = json.dumps({"version": VERSION, "findings": rows}, indent=2) + "\n"
+    if len(text) > MAX_BYTES:  # It could not be read again.
+        raise SetupError(f"cannot write {path}: it would pass the limit of {MAX_BYTES >> 20} MiB")
+    files.write(path, text)
+
+
+def _row(record: Entry | Way) -> dict[str, Any]:
+    return {key: value for key, value in record._asdict().items() if value or key in _IDENTITY}

@@ -1,16 +1,18 @@
 """Which findings are accepted, and which fail."""
 
 import os
-from operator import attrgetter
+from collections.abc import Iterator
+from dataclasses import replace
 
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.finding import BY_BASELINE, BY_PATTERN, IN_PROCESS, Finding
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy import baseline
 from cuda_init_guard._policy.baseline import Entry
-from cuda_init_guard._rules import absorber_of
+from cuda_init_guard._policy.patterns import Patterns
+from cuda_init_guard._policy.permits import Permits
+from cuda_init_guard._rules import RULES, rule_of
 from cuda_init_guard._settings import Settings
-from cuda_init_guard._settings.allow import matches
 
 
 class Policy:
@@ -18,50 +20,73 @@ class Policy:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._patterns = Patterns(settings.allow)
         self._baseline = baseline.read(settings.baseline) if settings.baseline else []
+        self._permits = Permits(self._baseline)  # As the sightings so far have used them.
+
+    def judge_one(self, finding: Finding) -> None:
+        """Marks one sighting of a running process. Asking again gives the same answer."""
+        self._mark([finding], self._permits)
 
     def apply(self, findings: list[Finding]) -> list[str]:
-        """Marks each finding. Returns the entries that matched none."""
-        allow, used = self.settings.allow, set()
+        """Marks all of a run's findings, and returns the entries that matched none.
+
+        A finding that the baseline accepts by only some of its ways becomes two, in place: one
+        with the new ways, and an accepted one with the rest.
+        """
+        permits = Permits(self._baseline)
+        used = self._mark(findings, permits)
+        findings[:] = [part for finding in findings for part in _parts(finding, permits)]
+        unused = [f"allow {pattern}" for pattern in self.settings.allow if pattern not in used]
+        return unused + [f"baseline {entry}" for entry in permits.unused()]
+
+    def _mark(self, findings: list[Finding], permits: Permits) -> set[str]:
+        """Returns the patterns that matched."""
+        used, left = set(), []
         for finding in findings:
-            patterns = [pattern for pattern in allow if matches(pattern, finding)]
+            patterns = self._patterns.matching(finding)
             used.update(patterns)
-            if finding.accepted_by not in IN_PROCESS:
-                finding.accepted_by = BY_PATTERN if patterns else None
-                finding.reason = (allow[patterns[0]] or None) if patterns else None
-        left = self._apply_baseline([finding for finding in findings if not finding.allowed])
-        for finding in findings:
-            serious = finding.level == "error" or self.settings.fail_on == "warning"
-            finding.fails = serious and not finding.allowed
-        unused = [f"allow {pattern}" for pattern in allow if pattern not in used]
-        return unused + [f"baseline {entry}" for entry in left]
+            if finding.accepted_by in IN_PROCESS:
+                finding.fails = False
+            elif patterns:
+                _accept(finding, BY_PATTERN, self.settings.allow[patterns[0]])
+            else:
+                left.append(finding)
+        permits.grant(left)
+        for finding in left:
+            if permits.lacking(finding):
+                finding.accepted_by = finding.reason = None
+                finding.fails = self._is_serious(finding)
+            else:
+                _accept(finding, BY_BASELINE, permits.reason(finding))
+        return used
 
-    def _apply_baseline(self, findings: list[Finding]) -> list[Entry]:
-        """An entry accepts one line, so a new line beside an accepted one still fails."""
-        left: dict[tuple[str, ...], list[Entry]] = {}
-        for entry in self._baseline:
-            left.setdefault(entry.key, []).append(entry)
-        # The closest matches go first: the same source, then the same call, then any.
-        for likeness in map(attrgetter, ("source", "call", "key")):
-            for finding in findings:
-                wanted = Entry.of(finding)
-                candidates = [] if finding.allowed else left.get(wanted.key, [])
-                if found := next((e for e in candidates if likeness(e) == likeness(wanted)), None):
-                    candidates.remove(found)
-                    finding.accepted_by, finding.reason = BY_BASELINE, found.reason or None
-        # A running process meets a line's weaker finding before the one that will absorb it.
-        lines = {(entry.key, entry.source) for entry in self._baseline}
-        for finding in findings:
-            entry = Entry.of(finding)._replace(rule=absorber_of(finding.rule))
-            if entry.rule != finding.rule and (entry.key, entry.source) in lines:
-                finding.accepted_by = BY_BASELINE
-        return [entry for entries in left.values() for entry in entries]
+    def _is_serious(self, finding: Finding) -> bool:
+        if self.settings.fail_on == "harm":
+            return not rule_of(finding.rule).is_hazard
+        return finding.level == "error" or self.settings.fail_on == "warning"
 
 
-def judge(report: Report, settings: Settings) -> Report:
+def _accept(finding: Finding, by: str, reason: str) -> Finding:
+    finding.accepted_by, finding.reason, finding.fails = by, reason or None, False
+    return finding
+
+
+def _parts(finding: Finding, permits: Permits) -> Iterator[Finding]:
+    new = set() if finding.allowed else set(filter(None, permits.lacking(finding)))
+    if new and (old := [site for site in finding.entries if site not in new]):
+        yield replace(finding, entries=[site for site in finding.entries if site in new])
+        yield _accept(replace(finding, entries=old), BY_BASELINE, permits.reason(finding))
+    else:
+        yield finding
+
+
+def judge(report: Report, settings: Settings, partial: bool = False) -> Report:
+    """`partial` says that the run covered only some of what the policy is for."""
     unused = Policy(settings).apply(report.findings)
     # Where something went unchecked, an entry may match what was not seen.
-    report.unused = [] if report.gaps else unused
+    report.unused = [] if partial or report.gaps or report.cut_short else unused
+    report.conditions["fail_on"] = settings.fail_on
     return report
 
 
@@ -75,13 +100,18 @@ def check_baseline(settings: Settings, updating: bool) -> None:
 
 def update_baseline(report: Report, settings: Settings, finished: bool = True) -> Report:
     """Accepts today's findings, unless the run could not check. Then judges the report."""
-    path = settings.baseline
-    judge(report, settings if os.path.lexists(path) else settings.changed(baseline=None))
+    path, exists = settings.baseline, os.path.lexists(settings.baseline)
     if report.gaps or not finished:
         report.gaps.append(f"The baseline {path} was not written: this run could not check.")
         report.unchecked = True
-        return report
-    kept = [finding for finding in report.findings if finding.accepted_by in (None, BY_BASELINE)]
-    baseline.write(path, [Entry.of(f)._replace(reason=f.reason or "") for f in kept])
+        return judge(report, settings if exists else settings.changed(baseline=None))
+    judge(report, settings.changed(baseline=None))
+    kept = [f for f in report.findings if not f.allowed and f.rule in RULES]
+    # A reason belongs to the culprit, by whichever ways that is reached now.
+    old = Permits(
+        [entry._replace(entries=None) for entry in (baseline.read(path) if exists else [])]
+    )
+    old.grant(kept)
+    baseline.write(path, [Entry.of(f)._replace(reason=old.reason(f)) for f in kept])
     report.notes.append(f"Wrote the baseline {path}; findings in it: {len(kept)}.")
     return judge(report, settings)

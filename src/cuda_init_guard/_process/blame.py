@@ -12,6 +12,7 @@ from cuda_init_guard._system.distributions import distribution_of
 from cuda_init_guard._system.frames import (
     GUARD,
     LIBRARY,
+    MAIN_MODULES,
     STDLIB,
     TORCH,
     USER,
@@ -43,6 +44,7 @@ class Blame:
         culprit = culprit_index(stack, rule.see_through)
         first = min(_bootstrap_frames(stack), culprit)
         own = [index for index in range(first, culprit + 1) if self._is_own(stack[index])]
+        way = self.way(stack[: culprit + 1])
         return Finding(
             rule=incident.rule,
             level=rule.level(touch.effects),
@@ -51,10 +53,10 @@ class Blame:
             first=touch.first,
             culprit=self._site(stack[culprit]),
             entry=self._site(stack[own[-1]]) if own else None,
-            entries=[self._site(stack[own[-1]])] if own else [],
+            entries=[self._site(way)] if way else [],
             trigger=self._culprit(incident.trigger),
             use=self._culprit(incident.use),
-            chain=[self._site(stack[index]) for index in _chain(stack, culprit, own)[-50:]],
+            chain=[self._site(stack[index]) for index in _chain(stack, culprit, own, way)[-50:]],
             stack=self._whole(stack),
             trigger_stack=self._whole(incident.trigger or []),
             changes=list(incident.changes),
@@ -65,9 +67,30 @@ class Blame:
             unshielded=touch.unshielded,
         )
 
+    def way(self, stack: Stack) -> Frame | None:
+        """The user's line that has to move: the innermost one that an import runs directly.
+
+        Outside any import of the user's own modules, it is simply their innermost line.
+        """
+        innermost, importing = None, False
+        for index in range(len(stack) - 1, _bootstrap_frames(stack) - 1, -1):
+            frame = stack[index]
+            importing = importing or is_import_machinery(frame)
+            if not self._is_own(frame):
+                continue
+            if _runs_at_import(stack, index):
+                return frame
+            # A lazy module's `__getattr__` imports on behalf of the line that asked.
+            innermost = (
+                None if importing and frame.function == "__getattr__" else innermost or frame
+            )
+        return innermost
+
     def _is_own(self, frame: Frame) -> bool:
-        checked = any(is_within(frame.module, name) for name in self._checked_packages)
-        return origin(frame) == USER or (checked and origin(frame) != STDLIB)
+        whose = origin(frame)
+        if whose in (USER, STDLIB):
+            return whose == USER
+        return any(is_within(frame.module, name) for name in self._checked_packages)
 
     def _culprit(self, stack: Stack | None) -> Site | None:
         return self._site(stack[culprit_index(stack, _MAGICS)]) if stack else None
@@ -96,7 +119,14 @@ def _bootstrap_frames(stack: Stack) -> int:
     return 0 if any(map(is_import_machinery, stack[count : count + 1])) else count
 
 
-def _chain(stack: Stack, culprit: int, own: list[int]) -> list[int]:
+def _runs_at_import(stack: Stack, index: int) -> bool:
+    """The frame is the top level of a module other than the script, or a class body there."""
+    while index and stack[index].is_class_body:
+        index -= 1
+    return stack[index].function == "<module>" and stack[index].module not in MAIN_MODULES
+
+
+def _chain(stack: Stack, culprit: int, own: list[int], way: Frame | None) -> list[int]:
     """One hop for each package, from the user's code (or else the first import) to the call."""
     imports = (index for index, frame in enumerate(stack) if is_import_machinery(frame))
     start = own[0] if own else min(next(imports, culprit), culprit)
@@ -105,7 +135,8 @@ def _chain(stack: Stack, culprit: int, own: list[int]) -> list[int]:
     if not any(index > culprit and stack[index].function == "<module>" for index in shown):
         shown = [index for index in shown if index <= culprit]
     hops = [max(run) for _, run in groupby(shown, lambda index: package_of(stack[index].module))]
-    return sorted({*hops, culprit, *own[-1:]})
+    ways = [index for index in own if stack[index] is way]
+    return sorted({*hops, culprit, *own[-1:], *ways})
 
 
 def _public_name(touch: Touch) -> str:

@@ -14,6 +14,7 @@ class Frame(NamedTuple):
     function: str
     module: str
     qualname: str = ""  # `function` with its class.
+    is_class_body: bool = False
 
 
 Stack = list[Frame]  # Outermost first.
@@ -26,6 +27,7 @@ _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = os.path.dirname(sys.executable or "")
 _PACKAGE_ORIGINS = {"torch": TORCH, "wrapt": GUARD, "pytest_cuda_init_guard": GUARD}
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
+_IS_FUNCTION = 1  # inspect.CO_OPTIMIZED
 _origins: dict[tuple[str, str], str] = {}
 
 
@@ -40,7 +42,9 @@ def capture(frame: FrameType | None = None) -> Stack:
             named = frame.f_back if code.co_name in _COMPREHENSIONS and frame.f_back else frame
             function, qualname = named.f_code.co_name, _qualname(named)
             module = str(frame.f_globals.get("__name__", ""))
-            stack.append(Frame(code.co_filename, frame.f_lineno or 0, function, module, qualname))
+            is_class = not named.f_code.co_flags & _IS_FUNCTION and function != "<module>"
+            line = frame.f_lineno or 0
+            stack.append(Frame(code.co_filename, line, function, module, qualname, is_class))
         frame = frame.f_back
     stack.reverse()
     return stack
