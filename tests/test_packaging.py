@@ -39,7 +39,7 @@ def test_the_wheel_is_pure_typed_and_asks_for_no_torch(project, clone):
     with zipfile.ZipFile(path) as wheel:
         names = set(wheel.namelist())
         metadata = wheel.read(next(n for n in names if n.endswith("METADATA"))).decode()
-    assert {"cuda_init_guard.pth", "cuda_init_guard/py.typed"} <= names
+    assert {"cuda_init_guard.pth", "cuda_init_guard.start", "cuda_init_guard/py.typed"} <= names
     needs = [line for line in metadata.splitlines() if line.startswith("Requires-Dist")]
     always = [line.split()[1].partition(">")[0] for line in needs if "extra ==" not in line]
     assert always == ["importlib-metadata", "tomli", "wrapt"]
@@ -61,6 +61,11 @@ def test_an_install_has_a_working_hook_and_command(project, clone, source):
     result = project.python("-c", "import backend", env=settings)
     assert (result.status, "early-init" in result.err) == (1, True)
     assert project.python("venv/bin/cuda-init-guard", "check", "backend", *SIMULATED).status == 1
+    loaded = "-c", "import sys; print(*(name for name in sys.modules if 'cuda_init' in name))"
+    hook = ["_cuda_init_guard_start"] * (sys.version_info >= (3, 15))
+    for off in ({}, {"CUDA_INIT_GUARD": " Off"}):
+        assert project.python(*loaded, env=off).out.split() == hook
+    assert "cuda_init_guard" in project.python("-X", "cuda_init_guard", *loaded).out.split()
 
 
 def test_the_pre_commit_hook(project, clone, tmp_path_factory):

@@ -17,12 +17,19 @@ FORGOTTEN = [
     "assert cuda.probe",
     "while cuda.probe: break",
     "use_cuda = cuda.probe\n    if use_cuda: pass",
+    "gpu = cuda.probe; x = 1 if gpu else 0",
+    "gpu = cuda.probe\n    x = max(cuda, 8 if gpu else 0, key=id)",
+    "x = 0\n    gpu = cuda.probe\n    y = x, not gpu",
 ]
 DELIBERATE = [
     "if getattr(cuda, 'probe', None): pass",
     "found = getattr(cuda, 'probe', None)\n    if found: pass",
     "found = cuda.probe\n    if found: found()",
     "x = (argument or int)()",
+    "found, spare = cuda.probe, 1\n    if found: return spare + found()",
+    "spare = 1\n    found = cuda.probe\n    if found: return spare + found()",
+    "found = cuda.probe\n    return found and found()",
+    "found = cuda.probe\n    if found: return lambda: found()",
 ]
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
+import re
 from itertools import pairwise
+from typing import NamedTuple
 
 from cuda_init_guard._model.touch import Incident
 from cuda_init_guard._rules.fixes import Fix, Kind
@@ -13,14 +15,22 @@ from cuda_init_guard._system.frames import LIBRARY, USER, origin
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from types import FrameType
+    from types import CodeType, FrameType
 
     from cuda_init_guard._model.finding import Finding
     from cuda_init_guard._model.touch import Touch
 
 _CALL_IT = Kind("call-it", "call it: {subject}()")
 # Instructions that may stand between loading a value and testing it.
-_PASSING = {"COPY", "DUP_TOP", "EXTENDED_ARG", "NOP", "PRECALL", "TO_BOOL"}
+_PASSING = {"COPY", "DUP_TOP", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "TO_BOOL"}
+
+
+class _Step(NamedTuple):
+    """An instruction, or one half of a fused one."""
+
+    opname: str
+    argval: object
+    offset: int
 
 
 class UncalledProbe(Rule):
@@ -50,7 +60,7 @@ class UncalledProbe(Rule):
 def is_forgotten_call(frame: FrameType, probe: str) -> bool:
     """`frame` is taking the truth of the function named `probe`."""
     code = frame.f_code
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _PASSING]
+    steps = list(_steps(code))
     load = [step for step in steps if step.offset < frame.f_lasti][-1]
     if not load.opname.startswith("LOAD_"):
         return False  # The result of a call, such as getattr(torch.cuda, "is_available", None).
@@ -60,6 +70,8 @@ def is_forgotten_call(frame: FrameType, probe: str) -> bool:
         return False  # It was looked up by name, so it may be missing.
     if load.argval == probe:
         return load.opname in ("LOAD_NAME", "LOAD_GLOBAL") or _follows(steps, probe, probe)
+    if load.argval in code.co_cellvars:
+        return False  # An inner function may call it.
     # Under another name, as after `USE_CUDA = torch.cuda.is_available`, unless it is also called.
     assigned = load.opname == "LOAD_GLOBAL" or _follows(steps, probe, load.argval)
     return assigned and all(
@@ -69,7 +81,17 @@ def is_forgotten_call(frame: FrameType, probe: str) -> bool:
     )
 
 
-def _follows(steps: list[dis.Instruction], probe: str, variable: str) -> bool:
+def _steps(code: CodeType) -> Iterator[_Step]:
+    """Since 3.13, a local is loaded in several ways, and two loads or stores may be fused."""
+    for step in dis.get_instructions(code):
+        if parts := re.findall("(?:LOAD|STORE)_FAST", step.opname):
+            names = step.argval if len(parts) > 1 else [step.argval]
+            yield from (_Step(*half, step.offset) for half in zip(parts, names, strict=True))
+        elif step.opname not in _PASSING:
+            yield _Step(step.opname, step.argval, step.offset)
+
+
+def _follows(steps: list[_Step], probe: str, variable: object) -> bool:
     """The code stores `probe` straight into `variable`."""
     return any(
         step.argval == probe and after.opname.startswith("STORE_") and after.argval == variable

@@ -30,12 +30,19 @@ print("\\n" + json.dumps([torch.__version__, torch.version.cuda or torch.version
 _HOOK_FINDER = """
 import json, os, site, sys
 
+# The functions of `site` that run a .pth or .start file -> the local that names the file.
+RUNNERS = {
+    "addpackage": "fullname",
+    "_exec_imports": "filename",
+    "_execute_start_entrypoints": "filename",
+}
+
 class Tripwire:
     def find_spec(self, name, *_):
         frame, hook = sys._getframe(1), None
         while frame and name == "torch":
-            if frame.f_code.co_name == "addpackage":
-                hook = frame.f_locals.get("fullname")
+            if frame.f_globals is vars(site) and frame.f_code.co_name in RUNNERS:
+                hook = frame.f_locals.get(RUNNERS[frame.f_code.co_name], hook)
             elif frame.f_globals.get("__name__") in ("sitecustomize", "usercustomize"):
                 hook = frame.f_code.co_filename
             frame = frame.f_back
@@ -112,7 +119,7 @@ def _hook_and_torch(has_gpu: bool) -> Iterator[Check]:
     reinstall = "Reinstall cuda-init-guard with this interpreter's pip, without --target"
     if not reader.processes:
         detail = f"CUDA_INIT_GUARD has no effect in {sys.executable}."
-        yield _problem("start-up hook", detail, f"{reinstall}, so that its .pth file is in place.")
+        yield _problem("start-up hook", detail, f"{reinstall}, so that its hook is in place.")
     elif isinstance(torch, str):
         yield Check("start-up hook", "It fires. With no torch, no test touch was made.")
     elif report.gaps or not caught:
