@@ -1,0 +1,118 @@
+"""The import tree: every way from the program's first line to a touch of CUDA."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import dropwhile
+
+from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._report.html import parts
+from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
+from cuda_init_guard._system.frames import GUARD, STDLIB, USER
+
+_LEGEND = "Each line runs the lines below it. Only branches that reach CUDA are shown."
+_OUTER_STEPS, _INNER_STEPS = 20, 40  # A deeper tree is unreadable, and browsers flatten it.
+_MOST_BRANCHES, _MOST_OPEN = 8, 12
+# Stands for steps that the report does not hold.
+_UNRECORDED = Site("", 0, "", "", path="\N{HORIZONTAL ELLIPSIS}")
+
+
+@dataclass
+class _Node:
+    """One line on the way to a touch."""
+
+    site: Site
+    children: dict[parts.Place, _Node] = field(default_factory=dict)
+    here: list[Finding] = field(default_factory=list)  # Those whose culprit it is.
+    below: list[Finding] = field(default_factory=list)  # Those whose way passes through it.
+    to_change: bool = False
+    leads_to_change: bool = False
+
+    @property
+    def only_passes_on(self) -> bool:
+        return len(self.children) == 1 and not (self.site.source or self.here or self.to_change)
+
+
+def draw(report: Report) -> str:
+    root = _Node(_UNRECORDED)
+    for finding in sorted(report.findings, key=parts.gravity):
+        for way in _ways(finding):
+            _add(root, way, finding)
+    if not root.children:
+        return ""
+    branches = _branches(root, crowded=len(report.findings) > _MOST_OPEN)
+    return section("tree", "Import tree", _LEGEND, tag("div.tree", branches))
+
+
+def _ways(finding: Finding) -> list[list[Site]]:
+    """A finding holds one stack, so of its other entries only the two ends are known."""
+    way = _recorded_way(finding)
+    on_it = set(map(parts.place_of, way))
+    others = [site for site in finding.entries if parts.place_of(site) not in on_it]
+    return [way, *([site, _UNRECORDED, finding.culprit] for site in others)]
+
+
+def _recorded_way(finding: Finding) -> list[Site]:
+    """The stack's module-level lines, and those of its lines whose source the finding has."""
+    told = {parts.place_of(s): s for s in [*finding.entries, *finding.chain, finding.culprit]}
+    way = [
+        told.get(parts.place_of(site), site)
+        for site in finding.stack or finding.chain
+        if parts.place_of(site) in told
+        or (site.function == "<module>" and site.origin not in (STDLIB, GUARD))
+    ]
+    # A launcher's own lines come before the user's, and are no part of the story.
+    known = [i for i, site in enumerate(way) if parts.place_of(site) in told]
+    own = [i for i, site in enumerate(way) if site.origin == USER and site.file != "<string>"]
+    way = way[min([*known, *own], default=0) :]
+    way = [*dropwhile(lambda site: not site.is_at(finding.culprit), reversed(way))][::-1]
+    if len(way) > _OUTER_STEPS + _INNER_STEPS:
+        way[_OUTER_STEPS:-_INNER_STEPS] = [_UNRECORDED]
+    return way or [finding.culprit]
+
+
+def _add(node: _Node, way: list[Site], finding: Finding) -> None:
+    own = set() if finding.allowed else set(map(parts.place_of, parts.own_lines(finding)))
+    last_own = max((i for i, site in enumerate(way) if parts.place_of(site) in own), default=0)
+    for depth, site in enumerate(way):
+        node = node.children.setdefault(parts.place_of(site), _Node(site))
+        node.site = site if site.source else node.site
+        node.below.append(finding)
+        node.to_change |= parts.place_of(site) in own
+        node.leads_to_change |= depth < last_own
+    node.here.append(finding)
+
+
+def _branches(parent: _Node, crowded: bool) -> Markup:
+    branches = [_branch(node, crowded) for node in parent.children.values()]
+    return folded(branches, _MOST_BRANCHES, "branches", "ul")
+
+
+def _branch(node: _Node, crowded: bool) -> Markup:
+    """Imports that only lead to the next one share a row."""
+    passed = []
+    while node.only_passes_on:
+        passed.append(node.site.location)
+        [node] = node.children.values()
+    through = tag("span.through", "through ", " \N{RIGHTWARDS ARROW} ".join(passed))
+    row = joined(through if passed else "", _row(node))
+    if not node.children:
+        return tag(f"li.{parts.tone(*node.below)}", tag("div.row", row))
+    is_open = not crowded or node.leads_to_change or len(node.below) == 1
+    count = tag("span.count.closed", parts.counted(len(node.below), "finding"))
+    body = tag("summary.row", row, " ", count), _branches(node, crowded)
+    return tag(f"li.{parts.tone(*node.below)}", tag("details", *body, open=is_open))
+
+
+def _row(node: _Node) -> Markup:
+    marks: list[str] = [tag("span.badge.yours", "change this")] if node.to_change else []
+    calls = {finding.call: finding for finding in reversed(node.here)}
+    marks += [
+        parts.link(finding, tag(f"span.badge.{parts.tone(finding)}", f"CUDA: {call}"))
+        for call, finding in calls.items()
+    ]
+    if node.here and (package := parts.package(node.site)):
+        marks.append(tag("span.count", package))
+    line = tag("mark" if node.to_change else "span", parts.line(node.site))
+    return joined(line, *(joined(" ", mark) for mark in marks))
