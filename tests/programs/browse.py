@@ -27,7 +27,7 @@ def visit(browser, path):
             page.emulate_media(color_scheme=scheme)
             seen["views"][state + name] = page.evaluate(MEASURE)
             if not state:
-                page.screenshot(path=path.with_suffix(f".{name}.png"), full_page=True)
+                page.screenshot(path=path.with_suffix(f".{name}.png"))
         page.evaluate(OPEN_ALL)
     page.close()
     return seen

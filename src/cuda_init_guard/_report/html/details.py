@@ -7,7 +7,7 @@ from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, preformatted, section, tag
 from cuda_init_guard._rules import rule_of
 
-_MOST_FINDINGS, _MOST_NAMES = 10, 40
+_MOST_FINDINGS, _MOST_NAMES = 5, 40
 
 
 def draw(report: Report) -> Markup:

@@ -12,7 +12,7 @@ from cuda_init_guard._report.html.story import HARM, TOUCH, TRIGGER, Step, Story
 from cuda_init_guard._rules import absorber_of, rule_of
 
 _LEGEND = "Time runs downwards. An arrow leads from a cause to its harm."
-_MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_NAMES, _TRACKS = 4, 2, 16, 3, 3
+_MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 2, 3
 _STRAY = "stray-context"  # The rule for a context on card 0 that should not be there.
 
 
@@ -20,7 +20,9 @@ def draw(report: Report) -> str:
     if not report.lanes:
         return ""
     told = sorted(stories(_judged(report)), key=_gravity)
-    families = folded([_family(story) for story in told], _MOST_FAMILIES, "lanes", "div.families")
+    shows_host = len({lane.process.host for lane in report.lanes}) > 1
+    drawn = [_family(story, shows_host) for story in told]
+    families = folded(drawn, _MOST_FAMILIES, "lanes", "div.families")
     return section("lanes", "Processes", _LEGEND, families)
 
 
@@ -46,7 +48,7 @@ def _gravity(story: Story) -> int:
     return parts.TONES.index(parts.tone(*harms))
 
 
-def _family(parent: Story) -> Markup:
+def _family(parent: Story, shows_host: bool) -> Markup:
     """One grid, so that an arrow can cross from a parent's lane into its child's."""
     members = parent, *parent.forks
     harms = [step for story in members for step in story.steps if step.kind == HARM]
@@ -54,7 +56,7 @@ def _family(parent: Story) -> Markup:
     rows: list[Markup] = []
     row_of: dict[Step, int] = {}
     for story in members:
-        rows.append(_heading(story, is_fork=story is not parent))
+        rows.append(_heading(story, story is not parent, shows_host))
         for aside, run in groupby(story.steps, lambda s: s.kind == TOUCH and s not in causes):
             steps = list(run)
             if aside and len(steps) > _MOST_TOUCHES:
@@ -76,17 +78,21 @@ def _arrow(harm: Step, start: int, end: int, track: int) -> Markup:
     return tag(f"div.arrow.{parts.tone(*harm.findings)}", style=place)
 
 
-def _heading(story: Story, is_fork: bool) -> Markup:
+def _heading(story: Story, is_fork: bool, shows_host: bool) -> Markup:
     processes = [lane.process for lane in story.lanes]
-    known = [process for process in processes if process.pid]
-    hosts = parts.listed(sorted(process.host for process in processes), _MOST_NAMES)
-    facts = [f"{len(processes)} processes alike"] if len(processes) > 1 else []
-    if len(processes) == 1 and processes[0].rank is not None:
-        facts.append(f"pid {processes[0].pid}")
-    if not is_fork and (parents := {lane.parent for lane in story.lanes if lane.parent}):
-        facts += [f"started by {parts.numbered('pid', parents)}"] * (len(parents) == 1)
-    name = f"{'forked child, ' * is_fork}{parts.named(known) or 'the parent'}"
-    title = tag("h3", name), " ", tag("span.count", ", ".join([*facts, f"on {hosts}"]))
+    several = len(processes) > 1
+    pids = {process.pid for process in processes} - {0}  # 0 is a parent that is not known.
+    name = parts.named(processes) if pids else "the parent"
+    if is_fork:
+        name = "forked children" if several else "forked child"
+    facts = [f"{len(processes)} processes alike"] if several else []
+    if not several and (is_fork or processes[0].rank is not None):
+        facts.append(parts.numbered("pid", pids))
+    if len(hosts := sorted({process.host for process in processes})) > 1:
+        facts.append(f"on {len(hosts)} hosts")
+    elif shows_host and not is_fork:
+        facts.append(f"on {hosts[0]}")
+    title = tag("h3", name), " ", tag("span.count", ", ".join(facts))
     return tag("div.lane.fork" if is_fork else "div.lane", *title, _cards(story))
 
 
@@ -120,11 +126,11 @@ def _step(step: Step) -> Markup:
     rule = rule_of(first.rule)
     body = [tag("p", parts.line(step.site))] if step.site else []
     if step.kind == TOUCH:
-        return _row(TOUCH, "Touch", step.findings, *body)
+        words = parts.sentence(advice.headline(first)) if rule.is_hazard else first.call
+        return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", words))
     if step.kind == TRIGGER:
-        values = parts.listed(map(advice.changes, step.findings), _MOST_NAMES, "; ")
-        words = values and tag("p.count", values)
-        return _row(TRIGGER, rule.trigger_label, step.findings, *body, words)
+        values = parts.listed(map(advice.changes, step.findings), _MOST_VALUES, "; ")
+        return _row(TRIGGER, rule.trigger_label, step.findings, *body, tag("p.count", values))
     harms = {advice.headline(finding): finding for finding in step.findings}
     body += [tag("p.outcome", parts.link(f, parts.sentence(words))) for words, f in harms.items()]
     return _row(HARM, "Use" if step.site else "Harm", step.findings, *body)

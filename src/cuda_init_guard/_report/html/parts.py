@@ -46,7 +46,8 @@ def link(finding: Finding, *children: str) -> Markup:
 
 def line(site: Site) -> Markup:
     source = site.source and tag("code.source", site.source)
-    return joined(tag("span.place", site.location), " ", source)
+    hint = tag("span.count", "(`check` names the line)") if site.file and not site.line else ""
+    return joined(tag("span.place", site.location), " ", source or hint)
 
 
 def package(site: Site) -> str:

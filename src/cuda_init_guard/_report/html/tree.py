@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
@@ -13,7 +14,7 @@ from cuda_init_guard._system.frames import GUARD, STDLIB, USER
 
 _LEGEND = "Each line runs the lines below it. Only branches that reach CUDA are shown."
 _OUTER_STEPS, _INNER_STEPS = 20, 40  # A deeper tree is unreadable, and browsers flatten it.
-_MOST_BRANCHES, _MOST_OPEN = 8, 12
+_MOST_BRANCHES, _MOST_ROWS = 8, 24
 # Stands for steps that the report does not hold.
 _UNRECORDED = Site("", 0, "", "", path="\N{HORIZONTAL ELLIPSIS}")
 
@@ -27,7 +28,7 @@ class _Node:
     here: list[Finding] = field(default_factory=list)  # Those whose culprit it is.
     below: list[Finding] = field(default_factory=list)  # Those whose way passes through it.
     to_change: bool = False
-    leads_to_change: bool = False
+    is_open: bool = False
 
     @property
     def only_passes_on(self) -> bool:
@@ -41,8 +42,8 @@ def draw(report: Report) -> str:
             _add(root, way, finding)
     if not root.children:
         return ""
-    branches = _branches(root, crowded=len(report.findings) > _MOST_OPEN)
-    return section("tree", "Import tree", _LEGEND, tag("div.tree", branches))
+    _open_what_fits(root)
+    return section("tree", "Import tree", _LEGEND, tag("div.tree", _branches(root)))
 
 
 def _ways(finding: Finding) -> list[list[Site]]:
@@ -80,16 +81,28 @@ def _add(node: _Node, way: list[Site], finding: Finding) -> None:
         node.site = site if site.source else node.site
         node.below.append(finding)
         node.to_change |= parts.place_of(site) in own
-        node.leads_to_change |= depth < last_own
+        node.is_open |= depth < last_own  # No line to change starts out hidden.
     node.here.append(finding)
 
 
-def _branches(parent: _Node, crowded: bool) -> Markup:
-    branches = [_branch(node, crowded) for node in parent.children.values()]
+def _open_what_fits(root: _Node) -> None:
+    """Level by level, so that a big tree shows its outline."""
+    rows, queue = 0, deque([root])
+    while queue:
+        node = queue.popleft()
+        shown = list(node.children.values())[: _MOST_BRANCHES + 1]
+        added = 0 if node.only_passes_on else len(shown)
+        if node.is_open or not added or rows + added <= _MOST_ROWS:
+            node.is_open, rows = True, rows + added
+            queue += shown
+
+
+def _branches(parent: _Node) -> Markup:
+    branches = [_branch(node) for node in parent.children.values()]
     return folded(branches, _MOST_BRANCHES, "branches", "ul")
 
 
-def _branch(node: _Node, crowded: bool) -> Markup:
+def _branch(node: _Node) -> Markup:
     """Imports that only lead to the next one share a row."""
     passed = []
     while node.only_passes_on:
@@ -99,10 +112,9 @@ def _branch(node: _Node, crowded: bool) -> Markup:
     row = joined(through if passed else "", _row(node))
     if not node.children:
         return tag(f"li.{parts.tone(*node.below)}", tag("div.row", row))
-    is_open = not crowded or node.leads_to_change or len(node.below) == 1
     count = tag("span.count.closed", parts.counted(len(node.below), "finding"))
-    body = tag("summary.row", row, " ", count), _branches(node, crowded)
-    return tag(f"li.{parts.tone(*node.below)}", tag("details", *body, open=is_open))
+    body = tag("summary.row", row, " ", count), _branches(node)
+    return tag(f"li.{parts.tone(*node.below)}", tag("details", *body, open=node.is_open))
 
 
 def _row(node: _Node) -> Markup:

@@ -1,0 +1,231 @@
+"""What the HTML page says. test_browser.py tests how it looks."""
+
+from dataclasses import replace
+from html import unescape
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import reports
+from cuda_init_guard._model.report import Remedy
+from cuda_init_guard._report import render
+from cuda_init_guard._report.text import printable
+from reports import IMPORT, PROBE, USE, failing, forked, lane, report, stale, stray
+from samples import SEEDED, findings, site
+
+PIECES = ["<script>", "</code>", "</title>", "<!--", '"', "'", "&", "&lt;", " onclick=x", "{0}"]
+PIECES += ["\n", "\r", "\0", "\x1b", "\x9b", "\udcff", "\ud800", "\u202e", "\uffff", "é", "😀"]
+PIECES += ["::error::", "##[error]", "p.x"]
+TOUCH, WRITE, FORK = "Touch kernels.py:4", "Write train.py:9", "Fork train.py:20"
+HARM = "Use train.py:12"
+
+
+def body(report):
+    """Through a strict parser, which refuses what a browser would guess at."""
+    page = render(report, "html").replace(" open>", ' open="">')
+    return ElementTree.fromstring(page[page.index("<body>") : page.index("</html>")])
+
+
+def having(element, name):
+    return [each for each in element.iter() if name in each.get("class", "").split()]
+
+
+def words(element):
+    return " ".join(" ".join(element.itertext()).split())
+
+
+def lanes_of(*lanes):
+    """For each family, its headings and its steps."""
+
+    def told(row):
+        heading = row.find("h3")
+        return " ".join(words(row).split()[:2]) if heading is None else heading.text
+
+    families = having(body(report(lanes=list(lanes))), "family")
+    return [[told(row) for row in family if len(row)] for family in families]
+
+
+def tree_of(*found):
+    def rows(element, depth):
+        for child in element:
+            if "row" in child.get("class", "").split():
+                yield "  " * depth + " ".join(
+                    words(part)
+                    for name in ("through", "place", "yours")
+                    for part in having(child, name)
+                )
+            yield from rows(child, depth + (child.tag == "li"))
+
+    [tree] = having(body(report(*found)), "tree")
+    return list(rows(tree, -1))
+
+
+@SEEDED
+@given(st.lists(st.sampled_from(PIECES) | st.characters(), min_size=1, max_size=6).map("".join))
+@example("".join(PIECES))
+def test_text_stays_text(text):
+    def shape(page):
+        return [(each.tag, each.get("class"), sorted(each.attrib)) for each in page.iter()]
+
+    page, written = body(reports.made_of(text)), render(reports.made_of(text), "html")
+    assert {source.text for source in having(page, "source")} == {printable(text)}
+    assert written.isascii()
+    assert "##[" not in written
+    assert not any(line.lstrip().startswith("::") for line in written.splitlines())
+    assert all(link.get("href").startswith("#") for link in page.iter("a"))
+    harmless = "x\nx" if text.partition("\n")[2] else "x"  # A gap's further lines get a box.
+    assert shape(page) == shape(body(reports.made_of(harmless)))
+
+
+@SEEDED
+@given(st.lists(findings(), max_size=4), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3))))
+def test_any_records_make_a_page(found, processes):
+    lanes = [lane(pid, *found[pid:], parent=parent) for pid, parent in processes]
+    assert len(having(body(report(*found, lanes=lanes)), "finding")) == len(found)
+
+
+@pytest.mark.parametrize(
+    ("fields", "title", "tone"),
+    [
+        ({}, "No findings", "clean"),
+        ({"findings": [failing(fails=False, accepted_by="allow")]}, "Nothing fails", "clean"),
+        ({"findings": [failing(fails=False)]}, "Nothing fails", "warning"),
+        ({"findings": [failing(), stale()]}, "1 line to change", "error"),
+        ({"gaps": ["a"]}, "Not everything was checked", "warning"),
+        ({"limits": ["a"]}, "Not everything was checked", "warning"),
+        ({"cut_short": "a"}, "Not everything was checked", "warning"),
+        (
+            {"findings": [failing()], "gaps": ["a"]},
+            "1 line to change, and not everything was checked",
+            "error",
+        ),
+    ],
+)
+def test_the_verdict(fields, title, tone):
+    header = body(replace(report(), **fields)).find("main")[0]
+    assert (header.findtext("h1"), header.get("class")) == (title, tone)
+
+
+def test_all_that_a_report_says_is_shown_once():
+    said = {name: [f"<{name}>"] for name in ("notes", "skipped", "unused", "limits")}
+    said |= {"gaps": ["<gap>\n<output>", "<limits>"], "remedies": [Remedy("<action>", "fixes", 0)]}
+    accepted = failing(fails=False, accepted_by="baseline", reason="<reason>")
+    page = render(report(accepted, cut_short="<cut>", reproducer="<code_>", **said), "html")
+    for name in [
+        "notes",
+        "skipped",
+        "unused",
+        "limits",
+        "gap",
+        "output",
+        "action",
+        "reason",
+        "code_",
+    ]:
+        assert unescape(page).count(f"<{name}>") == 1, name
+    assert "<cut>" in unescape(page)
+    assert "What to change" not in page
+
+
+def test_each_line_to_change_has_one_card_whose_fix_names_it():
+    other = site("cli", 7, source="import kernels")
+    way = {"entry": IMPORT, "entries": [IMPORT, other]}
+    found = [failing(culprit=site("library", n, origin="library"), **way) for n in (1, 2)]
+    cards = having(body(report(*found)), "change")
+    for card, line in zip(cards, ["train.py:3", "cli.py:7"], strict=True):
+        assert words(card).startswith(f"{line} import kernels 2 findings")
+        [fix] = having(card, "fix")
+        assert line in fix.text
+
+
+def test_the_tree_joins_ways_and_marks_the_lines_to_change():
+    hub = [site("a", 1, origin="library"), site("a.b", 2, origin="library")]
+    noise = [site("runpy", 5, origin="stdlib"), site("a", 8, "helper", origin="library")]
+
+    def through_hub(line, *others):
+        culprit = site("a.c", line, source="probe()", origin="library")
+        stack = [site("launcher", origin="library"), IMPORT._replace(source=""), *noise, *hub]
+        stack += [culprit._replace(source=""), site("torch.cuda", 3, origin="torch")]
+        return failing(culprit=culprit, entry=IMPORT, entries=[IMPORT, *others], stack=stack)
+
+    assert tree_of(through_hub(10), through_hub(11, site("cli", 7, source="import a"))) == [
+        "train.py:3 change this",
+        "  through a.py:1 a/b.py:2",
+        "    a/c.py:10",
+        "    a/c.py:11",
+        "cli.py:7 change this",
+        "  through … a/c.py:11",
+    ]
+
+
+def test_a_very_deep_way_keeps_both_ends():
+    stack = [site(f"m{n}", source="import next") for n in range(500)]
+    rows = tree_of(failing(culprit=stack[-1], stack=stack, chain=stack))
+    assert (rows[0], rows[-1].strip()) == ("m0.py:1", "m499.py:1 change this")
+    assert len(rows) < 100
+
+
+def test_every_link_has_its_finding():
+    page = body(reports.crowded())
+    links = {link.get("href") for link in page.iter("a")}
+    assert len(links) > 190
+    assert links <= {f"#{each.get('id')}" for each in page.iter("dl")}
+
+
+def test_a_few_ranks_have_a_lane_each():
+    ranks = [lane(10 + rank, failing(), stale(), rank=rank) for rank in (1, 0)]
+    assert lanes_of(*ranks) == [[f"rank {rank}", TOUCH, WRITE, HARM] for rank in (0, 1)]
+
+
+def test_like_ranks_share_a_lane_and_keep_their_cards_and_values():
+    ranks = [lane(10, stale("0"), rank=0, cards=[0])]
+    ranks += [
+        lane(10 + n, stale(str(n % 2)), stray(), rank=n, cards=[0, 1 + n % 2]) for n in range(1, 6)
+    ]
+    assert [rows[0] for rows in lanes_of(*ranks)] == ["rank 0", "ranks 1-5"]
+    first, others = having(body(report(lanes=ranks)), "family")
+    assert [words(holder) for holder in having(others, "holder")] == [
+        "ranks 1, 3, 5: card 0 card 2",
+        "ranks 2, 4: card 0 card 1",
+    ]
+    assert all(f'-> "{value}"' in words(others) for value in "01")
+    assert [card.get("class") for card in having(first, "card")] == ["card"]
+    assert [card.get("class") for card in having(others, "card")] == ["card warning", "card"] * 2
+
+
+@pytest.mark.parametrize("parent", [[], [lane(10, failing())]], ids=["unseen", "seen"])
+def test_the_touch_and_the_fork_are_the_parents(parent):
+    children = [lane(pid, forked(), parent=10) for pid in range(11, 19)]
+    assert lanes_of(*parent, *children) == [["pid 10", TOUCH, FORK, "forked children", HARM]]
+
+
+def test_a_child_inherits_a_touch_that_it_did_not_make_itself():
+    parent = lane(10, failing())
+    assert lanes_of(parent, lane(11, stale(), parent=10)) == [
+        ["pid 10", TOUCH, "forked child", WRITE, HARM]
+    ]
+    assert lanes_of(parent, lane(11, failing(), stale(), parent=10)) == [
+        ["pid 11", TOUCH, WRITE, HARM],
+        ["pid 10", TOUCH],
+    ]
+
+
+def test_steps_keep_the_order_of_cause_and_effect():
+    second = site("kernels", 5)
+    assert lanes_of(lane(1, stale(), stale(culprit=second))) == [
+        ["pid 1", TOUCH, "Touch kernels.py:5", WRITE, HARM]
+    ]
+    assert lanes_of(lane(1, failing(), failing(culprit=USE), stale())) == [
+        ["pid 1", TOUCH, WRITE, "Touch train.py:12", HARM]
+    ]
+
+
+def test_a_lane_shows_what_the_policy_accepted():
+    def tones(merged):
+        page = body(report(merged, lanes=[lane(1, failing(culprit=PROBE))]))
+        return [step.get("class") for step in having(page, "step")]
+
+    assert tones(failing()) == ["step touch error"]
+    assert tones(failing(accepted_by="baseline", fails=False)) == ["step touch accepted"]
