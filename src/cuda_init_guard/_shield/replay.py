@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from cuda_init_guard._runtimes.table import globals_of
+from cuda_init_guard._system.frames import GUARD_FOLDER
 
 # The modules that a question passes through. Everything else is used as it is.
 _COPIED = (
@@ -41,8 +42,7 @@ class Replay:
     def view(self, value: Any) -> Any:
         if issubclass(type(value), ModuleType):
             return _Module(self.globals_of(value.__name__)) if value.__name__ in _COPIED else value
-        # Beneath torch's caches, the guard's wrappers and the simulator's.
-        function = unwrap(value) if callable(value) else value
+        function = unwrap(value, stop=_is_foreign) if callable(value) else value
         if (
             type(function) is not FunctionType
             or function.__globals__.get("__name__") not in _COPIED
@@ -54,6 +54,13 @@ class Replay:
         )
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy
+
+
+def _is_foreign(wrapper: Any) -> bool:
+    """Copies go beneath torch's caches and the guard's wrappers, but not a library's patch."""
+    if type(wrapper) is not FunctionType or hasattr(wrapper, "__deprecated__"):
+        return False
+    return not wrapper.__code__.co_filename.startswith(GUARD_FOLDER)
 
 
 class _Globals(dict[str, Any]):
