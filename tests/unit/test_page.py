@@ -50,12 +50,11 @@ def lanes_of(*lanes):
 def tree_of(*found):
     def rows(element, depth):
         for child in element:
-            if "row" in child.get("class", "").split():
-                yield "  " * depth + " ".join(
-                    words(part)
-                    for name in ("through", "place", "yours")
-                    for part in having(child, name)
-                )
+            if child.get("class") == "through":
+                yield "  " * depth + words(child)
+            elif child.get("class") == "row":
+                marks = [*having(child, "place"), *having(child, "yours")]
+                yield "  " * depth + " ".join(map(words, marks))
             yield from rows(child, depth + (child.tag == "li"))
 
     [tree] = having(body(report(*found)), "tree")
@@ -142,6 +141,7 @@ def test_each_line_to_change_has_one_card_whose_fix_names_it():
 
 def test_the_tree_joins_ways_and_marks_the_lines_to_change():
     hub = [site("a", 1, origin="library"), site("a.b", 2, origin="library")]
+    hub.append(site("a.d", 3, origin="library"))
     noise = [site("runpy", 5, origin="stdlib"), site("a", 8, "helper", origin="library")]
 
     def through_hub(line, *others):
@@ -152,11 +152,13 @@ def test_the_tree_joins_ways_and_marks_the_lines_to_change():
 
     assert tree_of(through_hub(10), through_hub(11, site("cli", 7, source="import a"))) == [
         "train.py:3 change this",
-        "  through a.py:1 a/b.py:2",
+        "  through 2 imports a.py:1 a/b.py:2",
+        "  a/d.py:3",
         "    a/c.py:10",
         "    a/c.py:11",
         "cli.py:7 change this",
-        "  through … a/c.py:11",
+        "  through further lines",
+        "  a/c.py:11",
     ]
 
 

@@ -25,9 +25,9 @@ def draw(report: Report) -> str:
 
 
 def _card(findings: list[Finding], is_open: bool) -> Markup:
-    alike: dict[tuple[str, str], list[Finding]] = {}
+    alike: dict[str, list[Finding]] = {}
     for finding in findings:
-        alike.setdefault((finding.rule, advice.headline(finding)), []).append(finding)
+        alike.setdefault(finding.rule, []).append(finding)
     fails = any(finding.fails for finding in findings)
     count = parts.counted(len(findings), "finding") + ("" if fails else ", not failing")
     heading = tag("span.line", parts.line(findings[0].own_line)), tag("span.count", count)
@@ -37,14 +37,15 @@ def _card(findings: list[Finding], is_open: bool) -> Markup:
 
 
 def _reason(findings: list[Finding]) -> Markup:
-    first = findings[0]
-    headline = tag("b", parts.sentence(advice.headline(first)))
+    gravest = max(findings, key=lambda finding: (finding.fails, len(finding.effects)))
+    headline = tag("b", parts.sentence(advice.headline(gravest)))
     culprits = [
         tag("p", parts.link(finding, parts.line(finding.culprit)))
         for finding in findings
         if not finding.culprit.is_at(finding.own_line)
     ]
-    rows = [("Why", tag("p", headline, " ", advice.harm(first), " ", parts.badge(first)))]
+    rows = [("Why", tag("p", headline, " ", advice.harm(gravest), " ", parts.badge(gravest)))]
     rows += [("Where", folded(culprits, _MOST_CULPRITS, "lines"))] if culprits else []
-    rows += [("Fix", tag("p.fix", advice.fix(first)))]
+    fixes = dict.fromkeys(map(advice.fix, [gravest, *findings]))
+    rows += [("Fix", folded([tag("p.fix", fix) for fix in fixes], 1, "fixes"))]
     return tag("dl", *(part for name, row in rows for part in (tag("dt", name), tag("dd", row))))

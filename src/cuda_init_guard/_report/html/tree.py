@@ -10,13 +10,14 @@ from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
+from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import GUARD, STDLIB, USER
 
-_LEGEND = "Each line runs the lines below it. Only branches that reach CUDA are shown."
+_LEGEND = "Each line runs the lines below it. Every branch shown ends in a touch of CUDA."
 _OUTER_STEPS, _INNER_STEPS = 20, 40  # A deeper tree is unreadable, and browsers flatten it.
 _MOST_BRANCHES, _MOST_ROWS = 8, 24
 # Stands for steps that the report does not hold.
-_UNRECORDED = Site("", 0, "", "", path="\N{HORIZONTAL ELLIPSIS}")
+_UNRECORDED = Site("", 0, "", "", path="further lines")
 
 
 @dataclass
@@ -103,28 +104,35 @@ def _branches(parent: _Node) -> Markup:
 
 
 def _branch(node: _Node) -> Markup:
-    """Imports that only lead to the next one share a row."""
+    """A run of imports that each only lead to the next is folded."""
     passed = []
     while node.only_passes_on:
-        passed.append(node.site.location)
+        passed.append(node.site)
         [node] = node.children.values()
-    through = tag("span.through", "through ", " \N{RIGHTWARDS ARROW} ".join(passed))
-    row = joined(through if passed else "", _row(node))
-    if not node.children:
-        return tag(f"li.{parts.tone(*node.below)}", tag("div.row", row))
-    count = tag("span.count.closed", parts.counted(len(node.below), "finding"))
-    body = tag("summary.row", row, " ", count), _branches(node)
-    return tag(f"li.{parts.tone(*node.below)}", tag("details", *body, open=node.is_open))
+    shown = tag("div.row", _row(node))
+    if node.children:
+        count = tag("span.count.closed", parts.counted(len(node.below), "finding"))
+        summary = tag("summary.row", _row(node), " ", count)
+        shown = tag("details", summary, _branches(node), open=node.is_open)
+    return tag(f"li.{parts.tone(*node.below)}", _through(passed), tag("div.node", shown))
+
+
+def _through(sites: list[Site]) -> str:
+    if len(sites) < 2:
+        return joined(*(tag("div.through", "through ", site.location) for site in sites))
+    summary = tag("summary", f"through {len(sites)} imports")
+    return tag("details.through", summary, *(tag("p", site.location) for site in sites))
 
 
 def _row(node: _Node) -> Markup:
     marks: list[str] = [tag("span.badge.yours", "change this")] if node.to_change else []
     calls = {finding.call: finding for finding in reversed(node.here)}
     marks += [
-        parts.link(finding, tag(f"span.badge.{parts.tone(finding)}", f"CUDA: {call}"))
+        parts.link(finding, tag(f"span.badge.{parts.tone(finding)}", call))
         for call, finding in calls.items()
     ]
-    if node.here and (package := parts.package(node.site)):
-        marks.append(tag("span.count", package))
+    is_first = any(finding.first and rule_of(finding.rule).is_hazard for finding in node.here)
+    facts = ["first touch" * is_first, parts.package(node.site)] if node.here else []
+    marks.append(tag("span.count", ", ".join(filter(None, facts))))
     line = tag("mark" if node.to_change else "span", parts.line(node.site))
     return joined(line, *(joined(" ", mark) for mark in marks))
