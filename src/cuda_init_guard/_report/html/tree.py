@@ -13,7 +13,7 @@ from cuda_init_guard._report.html.markup import Markup, folded, joined, section,
 from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import GUARD, STDLIB, USER
 
-_LEGEND = "Each line runs the lines below it. Every branch shown ends in a touch of CUDA."
+_LEGEND = "Each line runs the lines below it. Only branches that reach CUDA are shown."
 _OUTER_STEPS, _INNER_STEPS = 20, 40  # A deeper tree is unreadable, and browsers flatten it.
 _MOST_BRANCHES, _MOST_ROWS = 8, 24
 # Stands for steps that the report does not hold.
