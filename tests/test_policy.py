@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import CU_INIT, SIMULATED, Project
+from support import CU_INIT, SIMULATED, TESTS, Project
 
 BASELINE = ("--baseline", "baseline.json")
 ENTRY = '{"rule": "early-init", "module": "a", "function": "f"}'
@@ -71,3 +71,35 @@ def test_an_accepted_finding_does_not_raise_or_hide_a_later_one(project, accepte
         ("first", True),
         ("second", False),
     ]
+
+
+@pytest.mark.parametrize("regression", ["FAST = helpers.probe()", "import dependency"])
+def test_a_new_way_to_an_accepted_culprit_fails(project, regression):
+    project.write("site-packages/dependency.py", CU_INIT)
+    project.variables["PYTHONPATH"] = str(project.folder / "site-packages")
+    project.modules(
+        helpers=f"def probe():\n    {CU_INIT}",
+        calls="import helpers\nFAST = helpers.probe()",
+        imports="import dependency",
+        clean="import helpers",
+    )
+    gate = "calls", "imports", "clean", *SIMULATED, *BASELINE
+    assert project.check(*gate, "--update-baseline").status == 0
+    project.modules(calls="\n\nimport helpers\nFAST = helpers.probe()  # moved")
+    assert project.check(*gate).status == 0
+    project.modules(clean=f"import helpers\n{regression}")
+    result = project.check(*gate)
+    assert result.status == 1
+    new = [site for found in result.findings if found["fails"] for site in found["entries"]]
+    assert [result.place(site) for site in new] == ["clean.py:2"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("version", "status"), [("v1", 0), ("v2", 1)])
+def test_a_stored_baseline_keeps_its_meaning(project, version, status):
+    project.write("site-packages/kernels.py", "import torch\nFAST = torch.cuda.is_available()")
+    project.variables["PYTHONPATH"] = str(project.folder / "site-packages")
+    project.modules(model="import kernels", other="import kernels")
+    shutil.copy(TESTS / "stored" / version / "baseline.json", project.folder)
+    assert project.check("model", *BASELINE).status == 0
+    assert project.check("model", "other", *BASELINE).status == status

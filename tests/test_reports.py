@@ -48,9 +48,17 @@ def test_github_annotates_the_users_line_and_adds_a_summary(repository):
     assert "| error | early-init | my app/model.py:2 | fast.py:1 |" in summary.read_text()
 
 
-@pytest.mark.parametrize("flags", [[], ["--allow", "fast"]])
-def test_sarif_is_valid_and_has_the_chain(repository, flags):
-    log = json.loads(check(repository, "absent", "--format", "sarif", *flags).out)
+def test_an_accepted_finding_opens_no_alert(repository):
+    log = json.loads(check(repository, "--format", "sarif", "--allow", "fast").out)
+    jsonschema.validate(log, SARIF)
+    [run] = log["runs"]
+    assert run["results"] == []
+    [accepted] = run["properties"]["accepted"]
+    assert (accepted["culprit"], accepted["accepted_by"]) == ("fast.py:1", "allow")
+
+
+def test_sarif_is_valid_and_has_the_chain(repository):
+    log = json.loads(check(repository, "absent", "--format", "sarif").out)
     jsonschema.validate(log, SARIF)
     [run] = log["runs"]
     [result] = run["results"]
@@ -61,7 +69,7 @@ def test_sarif_is_valid_and_has_the_chain(repository, flags):
     )
     assert len(result["codeFlows"][0]["threadFlows"][0]["locations"]) == 2
     assert list(result["partialFingerprints"]) == ["cudaInitGuard/v1"]
-    assert bool(result["suppressions"]) == bool(flags)
+    assert not result["suppressions"]
     assert not run["invocations"][0]["executionSuccessful"]
     del result["message"]
     with pytest.raises(jsonschema.ValidationError):

@@ -56,3 +56,38 @@ def test_a_private_call_gets_the_name_of_the_public_one_around_it():
 )
 def test_what_counts_as_an_import(stack, importing):
     assert is_importing(stack) == importing
+
+
+HELPER = own("helpers", 47, "probe")
+BODY = own("model", 5, "Config")._replace(is_class_body=True)
+
+
+@pytest.mark.parametrize(
+    ("stack", "way"),
+    [
+        ([own("__main__"), IMPORT, own("model", 9), HELPER], "model.py:9"),
+        ([IMPORT, own("model", 9), HELPER, IMPORT, installed("fast")], "model.py:9"),
+        ([IMPORT, own("model", 9), IMPORT, own("kernels", 2)], "kernels.py:2"),
+        ([IMPORT, own("model", 4), BODY, HELPER], "model.py:5"),
+        ([IMPORT, own("model", 9), own("model", 4, "make"), BODY], "model.py:9"),
+        ([own("__main__", 9), own("__main__", 3, "main"), HELPER], "helpers.py:47"),
+        ([own("__main__", 2), own("lazy", 8, "__getattr__"), IMPORT, TORCH], "__main__.py:2"),
+    ],
+)
+def test_the_line_to_move_is_the_innermost_that_runs_at_import(stack, way):
+    found = blame(*stack, installed("fast.ops", 4, "ask"))
+    assert [site.location for site in found.entries] == [way]
+    assert found.entries[0] in found.chain
+
+
+def test_a_librarys_fork_or_use_is_shown_as_the_users_line_that_led_there():
+    touch = Touch("call", DRIVER, [own("app", 1)], {})
+    launcher = installed("launcher", 30, "start")
+
+    def sites(*stack):
+        incident = Incident("fork-after-init", touch, list(stack), list(stack))
+        found = Blame("/app").finding(incident, None)
+        return found.trigger.location, found.use.location, found.trigger_stack[-2].location
+
+    assert sites(own("app", 5), launcher, STDLIB) == ("app.py:5", "app.py:5", "launcher.py:30")
+    assert sites(launcher, STDLIB) == ("launcher.py:30",) * 3

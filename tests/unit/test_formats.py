@@ -23,20 +23,23 @@ PIECES += ["<img src=x>", "[a](b)", "\u2028", "\udcff", "\0", '"', " ", "{0}", "
 def test_users_text_forges_nothing(words):
     name = words.replace("\0", "")  # No path holds one.
     site = Site(os.path.abspath(f"a{name}.py"), 1, words, words, words, words, words, name, "user")
-    finding = Finding("stale-visible-devices", "error", "cuInit", [], True, site, site, site, site)
+    finding = Finding("stale-visible-devices", "error", "cuInit", [], True, site, site, [site])
+    finding.trigger = finding.use = site
+    finding.modules, finding.unshielded = [words], words
     finding.chain, finding.changes = [site], [Change("CUDA_VISIBLE_DEVICES", words, words)]
     report = Report({"gpus": "none", "torch": words}, [finding], [words], [words], unused=[words])
+    report.limits, report.cut_short, report.skipped = [words], words, [words]
 
     lines = _report.render(report, "text").split("\n")
     assert all(line.isprintable() and not line.lstrip().startswith("::") for line in lines)
     assert not any("##[" in line for line in lines)
 
     commands = _report.render(report, "github").removesuffix("\n").split("\n")
-    assert [line.split()[0] for line in commands] == ["::error"] * 2 + ["::notice"] * 2 + [
+    assert [line.split()[0] for line in commands] == ["::error"] * 2 + ["::notice"] * 3 + [
         "cuda-init-guard:"
     ]
     assert all(line.isprintable() and "##[" not in line for line in commands)
-    assert re.fullmatch(r"error file=[^,:]*,line=1,title=[a-z-]+", commands[0].split("::")[1])
+    assert re.fullmatch(r"error file=[^,:]*,line=1,title=[a-z-]+", commands[1].split("::")[1])
 
     summary = github.summary(report)
     assert not re.search(r"[<`\[@]", summary)

@@ -94,7 +94,8 @@ def test_the_fix_follows_the_phase(phase, kind):
 
 def test_stateless_is_not_advised_for_a_line_that_the_user_cannot_edit():
     found = finding(culprit=site("library", origin="library"), entry=site("app", 7))
-    assert kinds(found) == ["defer"]
+    found.entries = [found.entry]
+    assert kinds(found) == ["defer", "shield"]
     assert advice.fix(found).startswith("move app.py:7 into the function that needs it")
 
 

@@ -23,8 +23,8 @@ from cuda_init_guard._system.frames import (
     is_within,
     origin,
     package_of,
-    split_installed,
 )
+from cuda_init_guard._system.installed import split_installed
 
 # These keep a record well under the journal's limit, whatever the recursion depth.
 _OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
@@ -54,8 +54,8 @@ class Blame:
             culprit=self._site(stack[culprit]),
             entry=self._site(stack[own[-1]]) if own else None,
             entries=[self._site(way)] if way else [],
-            trigger=self._culprit(incident.trigger),
-            use=self._culprit(incident.use),
+            trigger=self._own_cause(incident.trigger),
+            use=self._own_cause(incident.use),
             chain=[self._site(stack[index]) for index in _chain(stack, culprit, own, way)[-50:]],
             stack=self._whole(stack),
             trigger_stack=self._whole(incident.trigger or []),
@@ -92,8 +92,12 @@ class Blame:
             return whose == USER
         return any(is_within(frame.module, name) for name in self._checked_packages)
 
-    def _culprit(self, stack: Stack | None) -> Site | None:
-        return self._site(stack[culprit_index(stack, _MAGICS)]) if stack else None
+    def _own_cause(self, stack: Stack | None) -> Site | None:
+        """The user's innermost line, and failing that the library's."""
+        if not stack:
+            return None
+        own = filter(self._is_own, reversed(stack[_bootstrap_frames(stack) :]))
+        return self._site(next(own, None) or stack[culprit_index(stack, _MAGICS)])
 
     def _whole(self, stack: Stack) -> list[Site]:
         kept = stack[:_OUTER_FRAMES] + stack[_OUTER_FRAMES:][-_INNER_FRAMES:]
@@ -107,8 +111,8 @@ class Blame:
         else:
             file = file if file.startswith("<") else os.path.join(self._start_folder, file)
             file = os.path.normpath(file)
-            path = split_installed(file)[1] or file.removeprefix(self._start_folder)
-        name, version = distribution_of(file)
+            path = split_installed(file, frame.module)[1] or file.removeprefix(self._start_folder)
+        name, version = distribution_of(file, frame.module)
         place = file, line, frame.function, frame.module
         return Site(*place, name, version, source, path, origin(frame), frame.qualname)
 

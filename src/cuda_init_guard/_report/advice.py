@@ -1,8 +1,13 @@
 """What a finding means and what to do about it, in words that every format shares."""
 
 from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._report.groups import each_way
+from cuda_init_guard._report.words import listed
 from cuda_init_guard._rules import rule_of
-from cuda_init_guard._rules.fixes import Fix
+from cuda_init_guard._rules.fixes import Fix, Kind
+from cuda_init_guard._system.frames import LIBRARY, USER, package_of
+
+_MOST_NAMED = 4
 
 
 def headline(finding: Finding) -> str:
@@ -13,15 +18,29 @@ def harm(finding: Finding) -> str:
     return rule_of(finding.rule).harm(finding)
 
 
-def fix(finding: Finding) -> str:
-    fixes = list(rule_of(finding.rule).fixes(finding))
-    ways = ", or ".join(_words(way) for way in fixes if not way.kind.aside)
-    return " ".join([f"{ways}.", *(_words(way) for way in fixes if way.kind.aside)])
+def fix(*findings: Finding) -> str:
+    """What cures all of them, by every way that leads to them."""
+    offers = [
+        {offer.kind: offer for offer in rule_of(way.rule).fixes(way)}
+        for finding in findings
+        for way in each_way(finding)
+    ]
+    by_kind: dict[Kind, list[Fix]] = {}
+    for offer in (offer for some in offers for offer in some.values()):
+        by_kind.setdefault(offer.kind, []).append(offer)
+    shared = [kind for kind, all_ in by_kind.items() if len(all_) == len(offers) and not kind.aside]
+    # With no cure in common, each needs its own.
+    kinds = shared or dict.fromkeys(next(iter(some)) for some in offers if some)
+    ways = (", or " if shared else ", and ").join(_words(by_kind[kind]) for kind in kinds)
+    return " ".join([f"{ways}.", *(_words(by_kind[kind]) for kind in by_kind if kind.aside)])
 
 
-def _words(way: Fix) -> str:
-    places = {"place": _place(way.place), "other": _place(way.other)}
-    return way.kind.wording.format(subject=way.subject, **places)
+def _words(alike: list[Fix]) -> str:
+    return alike[0].kind.wording.format(
+        place=listed((_place(offer.place) for offer in alike), _MOST_NAMED),
+        other=listed((_place(offer.other) for offer in alike), _MOST_NAMED),
+        subject=listed((offer.subject for offer in alike), _MOST_NAMED),
+    )
 
 
 def _place(site: Site | None) -> str:
@@ -32,12 +51,35 @@ def _place(site: Site | None) -> str:
 
 def changes(finding: Finding) -> str:
     def shown(value: str | None) -> str:
-        return "unset" if value is None else f'"{value}"'
+        return "unset" if value is None else _quoted(value)
 
     return ", ".join(f"{c.variable}: {shown(c.old)} -> {shown(c.new)}" for c in finding.changes)
 
 
-def accept(finding: Finding) -> str:
-    site = finding.culprit
-    function = "" if site.function.startswith("<") else f":{site.function}"
-    return f'allow = ["{finding.rule}:{site.module}{function}"]'
+def unshielded(*findings: Finding) -> str:
+    causes = [f"{finding.call}: {finding.unshielded}" for finding in findings if finding.unshielded]
+    return f"it was on, and could not answer {listed(causes, _MOST_NAMED)}." if causes else ""
+
+
+def inner_trigger(finding: Finding) -> Site | None:
+    """The library's line that forked or wrote, where `trigger` is the user's line above it."""
+    lines = (site for site in reversed(finding.trigger_stack) if site.origin in (USER, LIBRARY))
+    site = next(lines, None)
+    is_below = site and finding.trigger and not site.is_at(finding.trigger)
+    return site if is_below else None
+
+
+def accept(*findings: Finding) -> str:
+    """One line's own pattern; for several, their modules, or else their packages."""
+    sites = [(finding.rule, finding.culprit) for finding in findings]
+    choices = (
+        {f"{r}:{s.module}" + f":{s.function}" * (not s.function.startswith("<")) for r, s in sites},
+        {site.module for _, site in sites},
+    )
+    packages = {package_of(site.module) for _, site in sites}
+    patterns = next((choice for choice in choices if len(choice) == 1), packages)
+    return f"allow = [{', '.join(map(_quoted, sorted(patterns)))}]"
+
+
+def _quoted(text: str) -> str:
+    return f'"{text}"'

@@ -4,8 +4,10 @@ import re
 from collections.abc import Mapping
 
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, repository, text
+from cuda_init_guard._report import advice, groups, ranks, repository, words
+from cuda_init_guard._report.style import printable
 
+_MOST_CULPRITS = 3
 _DATA = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _DATA | str.maketrans({":": "%3A", ",": "%2C"})
 # An underscore inside a word is not emphasis. The last three parts stop automatic links.
@@ -14,18 +16,29 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?
 
 def render(report: Report) -> str:
     lines = []
-    for finding in report.findings:
-        if not finding.allowed:
-            site = repository.anchor(finding)
-            file = repository.relative(site)
-            place = {"file": file, "line": file and site.line, "title": finding.rule}
-            lines.append(_command(finding.level, repository.message(finding), place))
-    remarks = [("error", gap) for gap in report.gaps]
-    remarks += [("notice", remark) for remark in _remarks(report)]
-    for level, remark in remarks:
-        safe = "\n".join(map(text.printable, remark.split("\n")))
-        lines.append(_command(level, safe, {"title": "cuda-init-guard"}))
-    return "\n".join([*lines, f"cuda-init-guard: {text.printable(text.summary(report))}\n"])
+    # GitHub shows the first ten annotations of each level, so all the gaps are one, and lead.
+    if gaps := _gaps(report):
+        lines.append(_remark("error", "\n".join(gaps)))
+    for group in _groups(report):
+        site, finding = repository.anchor(group), group.gravest
+        file = repository.relative(site)
+        place = {"file": file, "line": file and site.line, "title": finding.rule}
+        lines.append(_command(finding.level, repository.message(group), place))
+    lines += [_remark("notice", remark) for remark in words.remarks(report)]
+    return "\n".join([*lines, f"cuda-init-guard: {printable(words.summary(report))}\n"])
+
+
+def _gaps(report: Report) -> list[str]:
+    return words.limits(report) + words.other_gaps(report)
+
+
+def _groups(report: Report) -> list[groups.Group]:
+    return groups.by_line(words.to_act_on(report), groups.chains_of(report))
+
+
+def _remark(level: str, remark: str) -> str:
+    safe = "\n".join(map(printable, remark.split("\n")))
+    return _command(level, safe, {"title": "cuda-init-guard"})
 
 
 def _command(level: str, message: str, properties: Mapping[str, object]) -> str:
@@ -34,29 +47,32 @@ def _command(level: str, message: str, properties: Mapping[str, object]) -> str:
 
 
 def _property(value: object) -> str:
-    return text.printable(str(value).translate(_PROPERTY))
+    return printable(str(value).translate(_PROPERTY))
 
 
-def _remarks(report: Report) -> list[str]:
-    return [
-        *report.notes,
-        *(f"No longer matches: {entry}" for entry in report.unused),
-        *(f"Tried ({remedy.result}): {remedy.action}" for remedy in report.remedies),
-    ]
-
-
-def _literal(words: str) -> str:
-    return _MARKDOWN.sub(lambda match: f"&#{ord(match[0])};", text.printable(words))
+def _literal(text: str) -> str:
+    return _MARKDOWN.sub(lambda match: f"&#{ord(match[0])};", printable(text))
 
 
 def summary(report: Report) -> str:
-    lines = ["### cuda-init-guard", "", _literal(text.summary(report)), ""]
-    if findings := [finding for finding in report.findings if not finding.allowed]:
-        lines += ["| Level | Rule | Your line | Culprit | Fix |", "|---|---|---|---|---|"]
-    for finding in findings:
-        site = repository.anchor(finding)
+    rows = [["Level", "Rule", "Your line", "Culprit", "Fix"]]
+    for group in _groups(report):
+        site, finding = repository.anchor(group), group.gravest
         yours = site._replace(path=repository.relative(site) or site.path).location
-        cells = finding.level, finding.rule, yours, finding.culprit.location, advice.fix(finding)
-        lines.append(f"| {' | '.join(map(_literal, cells))} |")
-    remarks = [f"- Note: {_literal(remark)}" for remark in report.gaps + _remarks(report)]
-    return "\n".join([*lines, "", *remarks, ""])
+        culprits = words.listed((f.culprit.location for f in group.findings), _MOST_CULPRITS)
+        rows.append([finding.level, finding.rule, yours, culprits, advice.fix(*group.findings)])
+    parts = [
+        ["### cuda-init-guard"],
+        [_literal(words.summary(report))],
+        [f"- Not checked: {_literal(gap)}" for gap in _gaps(report)],
+        _table(rows),
+        _table(ranks.table(report)),
+        [f"- Note: {_literal(remark)}" for remark in words.remarks(report)],
+    ]
+    return "".join("\n".join(lines) + "\n\n" for lines in parts if lines)
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    """The first row is the heading."""
+    lines = [f"| {' | '.join(map(_literal, cells))} |" for cells in rows]
+    return [lines[0], "|---" * len(rows[0]) + "|", *lines[1:]] if rows[1:] else []

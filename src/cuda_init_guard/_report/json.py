@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice
+from cuda_init_guard._report import advice, words
 
 SCHEMA = 1
 _SITE_FIELDS = ("file", "line", "function", "module", "distribution", "version", "source")
@@ -18,13 +18,21 @@ def render(report: Report) -> str:
         "schema": SCHEMA,
         "conditions": report.conditions,
         "complete": not report.gaps,
-        "notes": report.gaps + report.notes + unused,
+        "limits": report.limits,
+        "cut_short": report.cut_short or None,
+        "notes": report.limits + words.other_gaps(report) + report.notes + unused,
         "findings": [_finding(finding) for finding in report.findings],
+        "skipped": report.skipped,
+        "cards": cards(report),
         "unused": report.unused,
         "remedies": [remedy._asdict() for remedy in report.remedies],
         "reproducer": report.reproducer or None,
     }
     return json.dumps(document, indent=2) + "\n"
+
+
+def cards(report: Report) -> list[dict[str, Any]]:
+    return [{**lane.process._asdict(), "cards": lane.cards} for lane in report.lanes if lane.cards]
 
 
 def _site(site: Site | None) -> dict[str, Any] | None:
@@ -35,12 +43,18 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {
         **{name: getattr(finding, name) for name in _PLAIN_FIELDS},
         "reason": finding.reason,
+        "accepted_by": finding.accepted_by,
+        "fails": finding.fails,
+        "unshielded": finding.unshielded or None,
+        "modules": finding.modules,
         "message": advice.headline(finding),
         "harm": advice.harm(finding),
         "fix": advice.fix(finding),
         **{name: _site(getattr(finding, name)) for name in ("culprit", "entry", "trigger", "use")},
+        "entries": [_site(site) for site in finding.entries],
         "changes": [change._asdict() for change in finding.changes],
         "chain": [_site(site) for site in finding.chain],
         "stack": [_site(site) for site in finding.stack],
+        "trigger_stack": [_site(site) for site in finding.trigger_stack],
         "processes": [process._asdict() for process in finding.processes],
     }

@@ -4,8 +4,13 @@ import os
 from pathlib import Path
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._report import advice, text
+from cuda_init_guard._report import advice, words
+from cuda_init_guard._report.groups import Group
+from cuda_init_guard._report.style import printable
+from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import USER
+
+_MOST_TOUCHES = 5
 
 
 def root() -> Path:
@@ -23,19 +28,31 @@ def relative(site: Site) -> str | None:
     return None
 
 
-def anchor(finding: Finding) -> Site:
-    """The user's own line, or failing that the nearest line that is in the repository."""
-    candidates = [finding.entry, *reversed(finding.chain), finding.trigger]
-    return next((site for site in candidates if site and relative(site)), finding.own_line)
+def anchor(group: Group) -> Site:
+    """The line to change, or failing that the nearest line that is in the repository."""
+    finding = group.gravest
+    candidates = [group.line, *reversed(finding.chain), finding.trigger]
+    return next((site for site in candidates if site and relative(site)), group.line)
 
 
-def message(finding: Finding) -> str:
+def message(group: Group) -> str:
+    finding, findings = group.gravest, group.findings
+    rule = rule_of(finding.rule)
+    fields = {
+        advice.headline(finding): words.listed(map(_touch, findings), _MOST_TOUCHES),
+        "Trigger": f"{finding.trigger.location} {advice.changes(finding)}"
+        if finding.trigger
+        else "",
+        rule.use_label: finding.use.location if finding.use else "",
+        "Seen": words.seen(findings) if finding.modules else "",
+        "Harm": advice.harm(finding),
+        "Shield": advice.unshielded(*findings),
+        "Fix": advice.fix(*findings),
+    }
+    return "\n".join(printable(f"{name}: {text}".strip()) for name, text in fields.items() if text)
+
+
+def _touch(finding: Finding) -> str:
     site = finding.culprit
     package = f" ({site.distribution} {site.version})" if site.distribution else ""
-    lines = [
-        f"{advice.headline(finding)}: {finding.call} at {site.location}{package}",
-        f"Trigger: {finding.trigger.location} {advice.changes(finding)}" if finding.trigger else "",
-        f"Harm: {advice.harm(finding)}",
-        f"Fix: {advice.fix(finding)}",
-    ]
-    return "\n".join(text.printable(line.strip()) for line in lines if line)
+    return f"{finding.call} at {site.location}{package}"

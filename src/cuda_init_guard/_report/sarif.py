@@ -5,39 +5,58 @@ import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from zlib import crc32
 
 from cuda_init_guard._base import __version__
-from cuda_init_guard._model.finding import IN_CODE, Finding, Site
+from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import repository, text
-from cuda_init_guard._rules import RULES
+from cuda_init_guard._report import groups, repository, words
+from cuda_init_guard._report.json import cards
+from cuda_init_guard._report.style import printable
+from cuda_init_guard._rules import RULES, rule_of
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
+_ACCEPTED_FIELDS = ("rule", "fingerprint", "accepted_by", "reason")
 # In a SARIF message, brackets make a link and braces a placeholder.
 _LITERAL = str.maketrans({"[": "\\[", "]": "\\]", "\\": "\\\\", "{": "{{", "}": "}}"})
 
 
 def render(report: Report) -> str:
-    rules = [
-        {"id": rule.name, "shortDescription": {"text": rule.summary}} for rule in RULES.values()
+    names = dict.fromkeys([*RULES, *(finding.rule for finding in report.findings)])
+    rules = [{"id": name, "shortDescription": {"text": rule_of(name).summary}} for name in names]
+    numbers = {name: number for number, name in enumerate(names)}
+    chains = groups.chains_of(report)
+    # GitHub ignores suppressions, so an accepted result would be an open alert.
+    results = [
+        _result(way, numbers[way.rule], _fingerprint(finding, way))
+        for finding in words.to_act_on(report)
+        for way in groups.each_way(finding, chains)
     ]
-    remarks = [("error", gap) for gap in report.gaps] + [("note", note) for note in report.notes]
-    remarks += [("note", f"No longer matches: {entry}") for entry in report.unused]
-    notifications = [{"level": level, "message": _message(words)} for level, words in remarks]
+    remarks = [("error", gap) for gap in words.limits(report) + words.other_gaps(report)]
+    remarks += [("error", f"Cut short: {report.cut_short}")] * bool(report.cut_short)
+    remarks += [("note", remark) for remark in words.remarks(report)]
+    notifications = [{"level": level, "message": _message(text)} for level, text in remarks]
     run = {
         "tool": {"driver": {"name": "cuda-init-guard", "version": __version__, "rules": rules}},
         "originalUriBaseIds": {"SRCROOT": {"uri": repository.root().as_uri().rstrip("/") + "/"}},
         "invocations": [
-            {"executionSuccessful": not report.gaps, "toolExecutionNotifications": notifications}
+            {
+                "executionSuccessful": not (report.gaps or report.cut_short),
+                "toolExecutionNotifications": notifications,
+            }
         ],
-        "results": [_result(finding) for finding in report.findings],
-        "properties": {"conditions": report.conditions},
+        "results": results,
+        "properties": {
+            "conditions": report.conditions,
+            "accepted": [_accepted(finding) for finding in report.findings if finding.allowed],
+            "cards": cards(report),
+        },
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _message(words: str) -> dict[str, str]:
-    return {"text": words.translate(_LITERAL)}
+def _message(text: str) -> dict[str, str]:
+    return {"text": text.translate(_LITERAL)}
 
 
 def _location(site: Site) -> dict[str, Any]:
@@ -50,23 +69,36 @@ def _location(site: Site) -> dict[str, Any]:
     region = {"region": {"startLine": site.line}} if site.line > 0 else {}
     return {
         "physicalLocation": {"artifactLocation": artifact, **region},
-        "message": _message(text.printable(site.source or site.location)),
+        "message": _message(printable(site.source or site.location)),
     }
 
 
-def _result(finding: Finding) -> dict[str, Any]:
-    steps = [site for site in (*finding.chain, finding.trigger, finding.use) if site]
-    flow = {"locations": [{"location": _location(site)} for site in steps or [finding.culprit]]}
-    suppression = {"kind": "inSource" if finding.accepted_by == IN_CODE else "external"}
-    if finding.reason:
-        suppression["justification"] = finding.reason
+def _result(finding: Finding, rule_index: int, fingerprint: str) -> dict[str, Any]:
+    group = groups.alone(finding)
+    is_this_way = any(map(group.line.is_at, finding.chain))
+    chain = finding.chain if is_this_way else [group.line, finding.culprit]
+    steps = [site for site in (*chain, finding.trigger, finding.use) if site]
+    flow = {"locations": [{"location": _location(site)} for site in steps]}
     return {
         "ruleId": finding.rule,
-        "ruleIndex": list(RULES).index(finding.rule),
+        "ruleIndex": rule_index,
         "level": finding.level,
-        "message": _message(repository.message(finding)),
-        "locations": [_location(repository.anchor(finding))],
+        "message": _message(repository.message(group)),
+        "locations": [_location(repository.anchor(group))],
         "codeFlows": [{"threadFlows": [flow]}],
-        "partialFingerprints": {"cudaInitGuard/v1": finding.fingerprint},
-        "suppressions": [suppression] if finding.allowed else [],
+        "partialFingerprints": {"cudaInitGuard/v1": fingerprint},
+        "suppressions": [],
     }
+
+
+def _fingerprint(finding: Finding, way: Finding) -> str:
+    """Each of several entries is a result of its own, and needs its own identity."""
+    if len(finding.entries) < 2:
+        return finding.fingerprint
+    site = way.own_line
+    return f"{finding.fingerprint}-{crc32(ascii((site.owner, site.source)).encode()):08x}"
+
+
+def _accepted(finding: Finding) -> dict[str, Any]:
+    fields = {name: getattr(finding, name) for name in _ACCEPTED_FIELDS}
+    return fields | {"culprit": finding.culprit.location}

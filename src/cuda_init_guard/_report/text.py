@@ -1,87 +1,54 @@
 """The report for people."""
 
 import os
-import textwrap
-from typing import Any, NamedTuple
+from collections.abc import Collection
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice
+from cuda_init_guard._report import advice, groups, ranks, tree, words
+from cuda_init_guard._report.groups import Group
+from cuda_init_guard._report.style import PLAIN, Style, printable
+from cuda_init_guard._report.words import summary
 from cuda_init_guard._rules import rule_of
-from cuda_init_guard._system.frames import TORCH
 
-_WIDTH, _LABEL_COLUMN, _MOST_PROCESSES = 100, 66, 16
-_COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "culprit": "1", "dim": "2"}
-_GPUS = {
-    "real": "real GPUs",
-    "simulated": "simulated GPUs",
-    "none": "no GPU here, so code behind a GPU check did not run",
-}
+__all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render", "summary"]
 
-
-class Style(NamedTuple):
-    """What the place that the text goes to can show, and how much its reader wants."""
-
-    colour: bool = False
-    encoding: str = "utf-8"
-    verbose: bool = False
-
-    @classmethod
-    def of(cls, stream: Any, *, verbose: bool = False) -> "Style":
-        try:
-            terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
-        except (AttributeError, ValueError):
-            terminal = False
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        # Python writes UTF-8 in the C locale, but the terminal behind it may not read it.
-        if os.environ.get("LC_ALL") in ("C", "POSIX"):
-            encoding = "ascii"
-        return cls(terminal and not os.environ.get("NO_COLOR"), encoding, verbose)
-
-    def line(self, text: str, colour: str = "") -> str:
-        """Every line passes through here, so that text from users' code stays text."""
-        text = printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
-        if text.lstrip().startswith("::"):  # GitHub Actions would obey such a line.
-            text = text.replace("::", "\\::", 1)
-        return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if colour and self.colour else text
-
-    @property
-    def branch(self) -> str:
-        return "└─ " if self.encoding.lower().startswith("utf") else "`- "
-
-
-PLAIN = Style()
-
-
-def printable(text: str) -> str:
-    """Control characters become escapes, and so does the older form of workflow command."""
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return text.replace("##[", "#\\#[")
+_MOST_BLOCKS = 8  # Any further line to change gets one row.
+_SHORT_SOURCE = 40
 
 
 def render(report: Report, style: Style) -> str:
-    shown = [finding for finding in report.findings if style.verbose or not finding.allowed]
-    parts = [block(finding, style) for finding in shown]
-    if report.remedies:
-        rows = [f"  {remedy.result:<10} {remedy.action}" for remedy in report.remedies]
-        parts.append("\n".join(map(style.line, ["Remedies tried:", *rows])))
-    ending = [*_remarks(report, style), _summary_line(report, style)]
-    parts.append("\n".join(ending))
-    if report.reproducer:
-        rows = [f"  {line}" for line in report.reproducer.split("\n")]
-        parts.append("\n".join(map(style.line, ["Reproducer for a bug report:", *rows])))
-    return "\n\n".join(parts) + "\n"
+    shown = report.findings if style.verbose else words.to_act_on(report)
+    found = groups.by_line(shown, groups.chains_of(report))
+    whole = len(found) if style.verbose or len(found) <= _MOST_BLOCKS + 1 else _MOST_BLOCKS
+    firsts, said = groups.first_to_freeze(report.findings), set[str]()
+    remedies = [f"  {remedy.result:<10} {remedy.action}" for remedy in report.remedies]
+    reproducer = [f"  {line}" for line in report.reproducer.split("\n") if report.reproducer]
+    parts = [
+        _limits(report, style),
+        *(_block(group, firsts, said, style) for group in found[:whole]),
+        _rows(found[whole:], style),
+        _ranks(report, style),
+        _section("Remedies tried:", remedies, style),
+        [*_remarks(report, style), _summary_line(report, style)],
+        _section("Reproducer for a bug report:", reproducer, style),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
 
 
 def closing(report: Report, style: Style) -> str:
     """The last words of a program whose findings were printed as they happened."""
-    if not (report.never_ran or report.gaps or any(not f.allowed for f in report.findings)):
+    findings = words.to_act_on(report)
+    if not (report.never_ran or report.gaps or findings):
         return ""
-    lines = [*_remarks(report, style), _summary_line(report, style)]
-    elsewhere = [f for f in report.findings if all(p.pid != os.getpid() for p in f.processes)]
-    lines[:0] = [f"in a child process: {brief(f, style)}" for f in elsewhere if not f.allowed]
-    return "\n".join([*lines[:-1], f"cuda-init-guard: {lines[-1]}\n"])
+    elsewhere = [f for f in findings if all(p.pid != os.getpid() for p in f.processes)]
+    lines = [
+        *_limits(report, style),
+        *(f"in a child process: {brief(finding, style)}" for finding in elsewhere),
+        *_remarks(report, style),
+        f"cuda-init-guard: {_summary_line(report, style)}\n",
+    ]
+    return "\n".join(lines)
 
 
 def brief(finding: Finding, style: Style = PLAIN) -> str:
@@ -91,28 +58,17 @@ def brief(finding: Finding, style: Style = PLAIN) -> str:
 
 
 def block(finding: Finding, style: Style) -> str:
-    lines = [style.line(_title(finding), finding.level), *_tree(finding, style)]
-    rule = rule_of(finding.rule)
-    sites = (f"{rule.trigger_label}:", finding.trigger), (f"{rule.use_label}:", finding.use)
-    lines += [style.line(f"  {label:<8}{_row(site)}") for label, site in sites if site]
-    fields = {
-        "Change:": advice.changes(finding),
-        "Seen:": _processes(finding),
-        "Harm:": advice.harm(finding),
-        "Fix:": advice.fix(finding),
-        "Accept:": "" if finding.allowed else advice.accept(finding),
-        "Reason:": finding.reason or "",
-    }
-    for label, text in fields.items():
-        lines += _wrapped(f"  {label:<8}", text, style)
-    if style.verbose:
-        for label, stack in (
-            ("Stack:", finding.stack),
-            ("Trigger's stack:", finding.trigger_stack),
-        ):
-            rows = [f"    {site.file}:{site.line} in {site.function}" for site in stack]
-            lines += [style.line(row, "dim") for row in [f"  {label}", *rows] if stack]
-    return "\n".join(lines)
+    """One finding, as it is printed when it happens."""
+    group = groups.alone(finding)
+    rows = tree.draw(group, groups.first_to_freeze([finding]), style)
+    title = style.line(_title(finding), finding.level)
+    return "\n".join([title, f"  {rows[0]}", *rows[1:], *_fields(group, set(), style)])
+
+
+def _block(group: Group, firsts: Collection[object], said: set[str], style: Style) -> list[str]:
+    head, *rows = tree.draw(group, firsts, style)
+    title = style.line(f"  {_title(group.gravest)}", group.gravest.level)
+    return [head, title, *rows, *_fields(group, said, style)]
 
 
 def _title(finding: Finding) -> str:
@@ -120,99 +76,86 @@ def _title(finding: Finding) -> str:
     return f"{finding.level} {finding.rule}: {advice.headline(finding)}{accepted}"
 
 
-def _row(site: Site) -> str:
-    source = site.source if len(site.source) <= _WIDTH else site.source[: _WIDTH - 3] + "..."
-    return f"{site.location}  {source if site.line else '(`check` names the line)'}".rstrip()
-
-
-def _tree(finding: Finding, style: Style) -> list[str]:
-    lines = []
-    for depth, site in enumerate(finding.chain):
-        is_culprit = site.is_at(finding.culprit)
-        is_entry = site.is_at(finding.entry)
-        labels = ["your line"] if is_entry and not site.distribution else []
-        if is_culprit and site.distribution:
-            labels.append(f"{site.distribution} {site.version}")
-        if is_culprit and finding.first and rule_of(finding.rule).is_hazard:
-            labels.append("first touch")
-        told = is_culprit or is_entry or site.origin == TORCH or depth == 0
-        indent = "   " * (depth - 1) + style.branch if depth else ""
-        row = f"  {indent}{_row(site) if told else site.location}"
-        if labels:
-            row = f"{row:<{_LABEL_COLUMN}} <- {', '.join(labels)}"
-        lines.append(style.line(row, "culprit" if is_culprit else ""))
-    name = finding.call.rpartition(".")[2]
-    if finding.effects and finding.chain and name not in finding.chain[-1].source:
-        indent = "   " * (len(finding.chain) - 1) + style.branch
-        lines.append(style.line(f"  {indent}{finding.call}()"))
-    return lines
-
-
-def _wrapped(label: str, text: str, style: Style, colour: str = "") -> list[str]:
-    """Quoted error messages stay on one line, so that a search finds them."""
-    pieces = printable(text).split('"')
-    pieces[1::2] = [quoted.replace(" ", "\0") for quoted in pieces[1::2]]
-    lines = textwrap.wrap(
-        '"'.join(pieces),
-        _WIDTH,
-        initial_indent=label,
-        subsequent_indent=" " * len(label),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return [style.line(line.replace("\0", " "), colour) for line in lines]
-
-
-def _processes(finding: Finding) -> str:
-    processes = finding.processes
-    if len(processes) < 2 and all(process.rank is None for process in processes):
-        return ""
-    columns = {
-        "hosts": sorted({process.host for process in processes}),
-        "ranks": _spans({process.rank for process in processes if process.rank is not None}),
-        "pids": _spans({process.pid for process in processes}),
+def _fields(group: Group, said: set[str], style: Style) -> list[str]:
+    """`said` holds the harms that the report has explained already."""
+    finding, findings = group.gravest, group.findings
+    rule, harm = rule_of(finding.rule), advice.harm(finding)
+    lines = _site(rule.trigger_label, finding.trigger, advice.inner_trigger(finding), style)
+    lines += _site(rule.use_label, finding.use, None, style)
+    is_itself = {module for f in findings for module in f.modules} == {group.line.module}
+    fields = {
+        "Change:": advice.changes(finding),
+        "From:": " -> ".join(site.location for site in tree.outer_hops(group)),
+        "Seen:": "" if is_itself else words.seen(findings),
+        "Harm:": "" if harm in said else harm,
+        "Shield:": advice.unshielded(*findings),
+        "Fix:": advice.fix(*findings),
+        "Accept:": "" if finding.allowed else advice.accept(*findings),
+        "Reason:": finding.reason or "",
     }
-    listed = [
-        f"{name} {', '.join(items[:_MOST_PROCESSES])}{', ...' * (len(items) > _MOST_PROCESSES)}"
-        for name, items in columns.items()
-        if items
+    said.add(harm)
+    for label, text in fields.items():
+        lines += style.wrapped(f"  {label:<8}", text)
+    return lines + [line for f in findings if style.verbose for line in _stacks(f, style)]
+
+
+def _site(label: str, site: Site | None, inner: Site | None, style: Style) -> list[str]:
+    rows = [f"  {label + ':':<8}{tree.row(site)}"] if site else []
+    rows += [f"  {'':<8}{style.twigs[0]}{inner.location}"] if inner else []
+    return [style.line(row) for row in rows]
+
+
+def _stacks(finding: Finding, style: Style) -> list[str]:
+    stacks = {"Stack:": finding.stack, "Trigger's stack:": finding.trigger_stack}
+    return [
+        style.line(row, "dim")
+        for label, stack in stacks.items()
+        for row in [f"  {label}", *(f"    {s.file}:{s.line} in {s.function}" for s in stack)]
+        if stack
     ]
-    return "; ".join([_counted(len(processes), "process", "es"), *listed])
 
 
-def _spans(numbers: set[int]) -> list[str]:
-    starts = sorted(number for number in numbers if number - 1 not in numbers)
-    ends = sorted(number for number in numbers if number + 1 not in numbers)
-    return [f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
+def _rows(found: list[Group], style: Style) -> list[str]:
+    rows = []
+    for group in found:
+        finding, count = group.gravest, len(group.findings)
+        many = f", {words.counted(count, 'touch', 'es')}" if count > 1 else ""
+        then = f", then {finding.trigger.location}" if finding.trigger else ""
+        row = tree.row(group.line, _SHORT_SOURCE)
+        rows.append(f"  {row:<70}  {finding.level} {finding.rule}{many}{then}")
+    return _section(f"{len(rows)} more to change (--verbose shows each in full):", rows, style)
 
 
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{plural * (count != 1)}"
+def _ranks(report: Report, style: Style) -> list[str]:
+    table = ranks.table(report)
+    width = max((len(row[0]) for row in table), default=0)
+    rows = [f"  {name:<{width}}{''.join(f'{c:>3}' for c in cells)}" for name, *cells in table]
+    return _section("Contexts:", [row.rstrip() for row in rows], style)
+
+
+def _section(heading: str, rows: list[str], style: Style) -> list[str]:
+    return [style.line(line) for line in (heading, *rows) if rows]
+
+
+def _limits(report: Report, style: Style) -> list[str]:
+    return [line for limit in words.limits(report) for line in _gap(limit, style)]
+
+
+def _gap(gap: str, style: Style) -> list[str]:
+    first, *output = gap.split("\n")
+    return [style.line(first, "error"), *(style.line(f"  | {line}") for line in output)]
 
 
 def _remarks(report: Report, style: Style) -> list[str]:
-    lines = []
-    for gap in report.gaps:
-        first, *output = gap.split("\n")
-        lines.append(style.line(f"not checked: {first}", "error"))
-        lines += [style.line(f"  | {line}") for line in output]
+    lines = [
+        line for gap in words.other_gaps(report) for line in _gap(f"not checked: {gap}", style)
+    ]
+    lines += map(style.line, words.tallies(report))
     lines += [style.line(f"no longer matches: {entry}") for entry in report.unused]
     for note in report.notes:
-        lines += _wrapped("note: ", note, style, "dim")
+        lines += style.wrapped("note: ", note, "dim")
     return lines
 
 
-def summary(report: Report) -> str:
-    levels = [finding.level for finding in report.findings if not finding.allowed]
-    counts = [_counted(levels.count(name), name) for name in ("error", "warning") if name in levels]
-    if accepted := len(report.findings) - len(levels):
-        counts.append(f"{accepted} accepted")
-    if report.gaps:
-        counts.append("could not check everything" if counts else "could not check")
-    torch = report.conditions.get("torch")
-    setting = f"torch {torch}" if torch else "torch was not imported"
-    return f"{', '.join(counts) or 'no findings'} ({setting}; {_GPUS[report.conditions['gpus']]})"
-
-
 def _summary_line(report: Report, style: Style) -> str:
-    return style.line(summary(report), "error" if report.status else "good")
+    return style.line(summary(report), "error" if report.status or report.cut_short else "good")

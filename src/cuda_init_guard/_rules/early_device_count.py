@@ -6,6 +6,7 @@ from cuda_init_guard._model.touch import CACHES_COUNT, only_counts
 from cuda_init_guard._rules import symptoms
 from cuda_init_guard._rules.fixes import Fix, Kind
 from cuda_init_guard._rules.hazard import Hazard, when_in_words
+from cuda_init_guard._system.frames import TORCH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,5 +42,7 @@ class EarlyDeviceCount(Hazard):
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
         yield from super().fixes(finding)
-        if CACHES_COUNT in finding.effects:
+        # A line that counts for itself would still be a warning there.
+        by_torch = any(site.origin == TORCH for site in finding.chain[-1:])
+        if CACHES_COUNT in finding.effects and by_torch:
             yield Fix(_UPGRADE)

@@ -13,11 +13,12 @@ from cuda_init_guard._model.touch import (
 )
 from cuda_init_guard._rules.fixes import (
     DEFER,
-    DROP_PRELOAD,
     Fix,
     Kind,
     ask_stateless,
     restart_kernel,
+    stateless_twin,
+    use_shield,
 )
 from cuda_init_guard._rules.rule import Rule
 from cuda_init_guard._system.frames import USER
@@ -34,10 +35,9 @@ _AFTER_ENGINE = Kind("after-engine", "run {place} only after the engine has star
 _OUT_OF_BLOCK = Kind("out-of-block", "move {place} out of the block")
 _INTO_FIXTURE = Kind("into-fixture", "move {place} into a fixture")
 _SAFE_SKIP = Kind(
-    "safe-skip",
-    "skip with a condition that leaves CUDA alone: "
-    "pytest.mark.skipif(not cuda_init_guard.stateless.is_available(), reason=...)",
+    "safe-skip", "skip with a condition that leaves CUDA alone: pytest.mark.skipif({subject}, ...)"
 )
+_POST_FORK_HOOK = Kind("post-fork-hook", "make the call in gunicorn's post_worker_init hook")
 # Phase -> its words, and how to make a touch later than that.
 _PHASES = {
     IMPORTING: ("during an import", DEFER),
@@ -73,14 +73,28 @@ class Hazard(Rule):
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
         phase = finding.when.phase if finding.when else IMPORTING
-        culprit = finding.culprit
-        in_test = culprit.origin == USER and "test" in culprit.path and finding.ran_in("_pytest")
-        if in_test and phase != FORBIDDEN:
-            yield Fix(_SAFE_SKIP, culprit)
-            yield Fix(_INTO_FIXTURE, culprit)
-            return
-        yield Fix(_PHASES.get(phase, _ANY_PHASE)[1], finding.own_line)
-        yield from ask_stateless(finding)
-        if finding.ran_in("gunicorn"):
-            yield Fix(DROP_PRELOAD)
+        line = finding.own_line
+        in_test = line.origin == USER and "test" in line.path and finding.ran_in("_pytest")
+        later = (
+            _INTO_FIXTURE if in_test and phase != FORBIDDEN else _PHASES.get(phase, _ANY_PHASE)[1]
+        )
+        if condition := _safe_condition(finding):
+            yield Fix(_SAFE_SKIP, finding.culprit, subject=condition)
+        yield Fix(later, line)
+        if not condition:
+            yield from ask_stateless(finding)
+        if finding.ran_in("gunicorn") and phase == IMPORTING:
+            yield Fix(_POST_FORK_HOOK, line)
+        yield from use_shield(finding)
         yield from restart_kernel(finding)
+
+
+def _safe_condition(finding: Finding) -> str:
+    """The condition of the culprit's own `skipif`, with the call's safe twin in it."""
+    import re
+
+    twin, name = stateless_twin(finding), finding.call.rpartition(".")[2]
+    call = rf"skipif\(([^,()]*?)[\w.]*\b{name}\(0?\)((?:[^,()]|\([^()]*\))*)[,)]"
+    # The other twins give another kind of answer, and cannot just be put in.
+    found = re.search(call, finding.culprit.source) if twin == f"{name}()" else None
+    return f"{found[1]}cuda_init_guard.stateless.{twin}{found[2]}" if found else ""

@@ -5,15 +5,15 @@ import sys
 from functools import cache
 from typing import Any
 
-from cuda_init_guard._system.frames import split_installed
+from cuda_init_guard._system.installed import split_installed
 
 Named = tuple[str | None, str | None]
 _by_package: dict[tuple[str, str], Named] = {}
 
 
-def distribution_of(file: str) -> Named:
+def distribution_of(file: str, module: str = "") -> Named:
     """(name, version), or (None, None) for a file that no distribution installed."""
-    root, below = split_installed(file)
+    root, below = split_installed(file, module)
     if not root:
         return None, None
     key = root, _package_folder(root, os.path.dirname(below)) or below

@@ -5,6 +5,8 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+from cuda_init_guard._system.installed import split_installed
+
 
 class Frame(NamedTuple):
     """One step of a call stack. `line` is 0 where only the file is known."""
@@ -63,22 +65,13 @@ def _qualname(frame: FrameType) -> str:
     return code.co_name
 
 
-def split_installed(file: str) -> tuple[str, str]:
-    """(the site-packages folder, the path below it), or ("", "") for a file outside one."""
-    for name in ("site-packages", "dist-packages"):
-        before, marker, below = file.rpartition(f"{os.sep}{name}{os.sep}")
-        if marker:
-            return before + marker[:-1], below
-    return "", ""
-
-
 def origin(frame: Frame) -> str:
     key = frame.file, frame.module
     return _origins.get(key) or _origins.setdefault(key, _classify(*key))
 
 
 def _classify(file: str, module: str) -> str:
-    installed = split_installed(file)[1]
+    installed = split_installed(file, module)[1]
     package = (installed.split(os.sep)[0] if installed else module).partition(".")[0]
     if package in _PACKAGE_ORIGINS:
         return _PACKAGE_ORIGINS[package]

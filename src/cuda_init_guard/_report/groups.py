@@ -1,0 +1,93 @@
+"""Findings, gathered by the line that the user has to change."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from cuda_init_guard._model.finding import Finding, Process, Site
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._model.touch import READS_COUNT
+from cuda_init_guard._rules import rule_of
+
+_Place = tuple[str, int]
+Chains = dict[tuple[_Place, _Place], list[Site]]  # (culprit, entry) -> the chain between them.
+
+
+class Group(NamedTuple):
+    """One harm, or all the early touches that one change cures."""
+
+    line: Site
+    findings: list[Finding]
+
+    @property
+    def gravest(self) -> Finding:
+        return max(self.findings, key=lambda f: (f.level == "error", len(f.effects)))
+
+
+def place(site: Site) -> _Place:
+    return site.file, site.line
+
+
+def by_line(findings: Iterable[Finding], chains: Chains | None = None) -> list[Group]:
+    """Harms come first, then errors, and accepted findings last."""
+    groups: dict[object, Group] = {}
+    for number, finding in enumerate(findings):
+        if not rule_of(finding.rule).is_hazard:
+            groups[number] = alone(finding)
+            continue
+        for way in each_way(finding, chains):
+            line = _line(way)
+            key = place(line), way.when, way.accepted_by, way.reason
+            groups.setdefault(key, Group(line, [])).findings.append(way)
+    return sorted(groups.values(), key=_urgency)
+
+
+def alone(finding: Finding) -> Group:
+    return Group(_line(finding), [finding])
+
+
+def each_way(finding: Finding, chains: Chains | None = None) -> Iterator[Finding]:
+    """The finding once for each of its entries, with that entry as its own line."""
+    for site in finding.entries:
+        chain = (chains or {}).get((place(finding.culprit), place(site)), finding.chain)
+        yield replace(finding, entry=site, entries=[site], chain=chain)
+    if not finding.entries:
+        yield finding
+
+
+def chains_of(report: Report) -> Chains:
+    """A merged finding keeps one chain. The processes' own sightings hold the others."""
+    return {
+        (place(sighting.culprit), place(site)): sighting.chain
+        for lane in report.lanes
+        for sighting in lane.findings
+        for site in sighting.entries
+        if any(map(site.is_at, sighting.chain))
+    }
+
+
+def first_to_freeze(findings: Iterable[Finding]) -> set[_Place]:
+    """The culprit in each process that first froze something. A mere count freezes nothing."""
+    hazards = [finding for finding in findings if rule_of(finding.rule).is_hazard]
+    freezing = [finding for finding in hazards if set(finding.effects) - {READS_COUNT}]
+    waiting: set[Process] = {process for f in hazards if f.first for process in f.processes}
+    firsts = set()
+    for finding in sorted(freezing, key=lambda finding: not finding.first):
+        if finding.first or not waiting.isdisjoint(finding.processes):
+            firsts.add(place(finding.culprit))
+            waiting.difference_update(finding.processes)
+    return firsts
+
+
+def _line(finding: Finding) -> Site:
+    """With no line of the user's, the outermost import stands in for one."""
+    known = [site for site in finding.entries if any(map(site.is_at, finding.chain))]
+    outermost = finding.chain[:1] if rule_of(finding.rule).is_hazard else []
+    return next(
+        filter(None, (*known, *finding.entries, finding.entry, *outermost)), finding.culprit
+    )
+
+
+def _urgency(group: Group) -> tuple[bool, ...]:
+    finding = group.gravest
+    return finding.allowed, rule_of(finding.rule).is_hazard, finding.level != "error"
