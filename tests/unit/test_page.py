@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import reports
 from cuda_init_guard._model.report import Remedy
 from cuda_init_guard._report import render
-from cuda_init_guard._report.text import printable
+from cuda_init_guard._report.style import printable
 from reports import IMPORT, PROBE, USE, failing, forked, lane, report, stale, stray
 from samples import SEEDED, findings, site
 
@@ -139,6 +139,17 @@ def test_each_line_to_change_has_one_card_whose_fix_names_it():
         assert line in fix.text
 
 
+def test_a_run_that_fails_only_on_harm_asks_to_change_no_hazard():
+    def asked(fail_on):
+        tolerant = report(failing(fails=False))
+        tolerant.conditions["fail_on"] = fail_on
+        page = body(tolerant)
+        return [len(having(page, name)) for name in ("change", "yours", "finding")]
+
+    assert asked("harm") == [0, 0, 1]
+    assert asked("error") == [1, 1, 1]
+
+
 def test_the_tree_joins_ways_and_marks_the_lines_to_change():
     hub = [site("a", 1, origin="library"), site("a.b", 2, origin="library")]
     hub.append(site("a.d", 3, origin="library"))
@@ -189,8 +200,8 @@ def test_like_ranks_share_a_lane_and_keep_their_cards_and_values():
     assert [rows[0] for rows in lanes_of(*ranks)] == ["rank 0", "ranks 1-5"]
     first, others = having(body(report(lanes=ranks)), "family")
     assert [words(holder) for holder in having(others, "holder")] == [
-        "ranks 1, 3, 5: card 0 card 2",
-        "ranks 2, 4: card 0 card 1",
+        "ranks 1, 3 and 5: card 0 card 2",
+        "ranks 2 and 4: card 0 card 1",
     ]
     assert all(f'-> "{value}"' in words(others) for value in "01")
     assert [card.get("class") for card in having(first, "card")] == ["card"]

@@ -2,12 +2,20 @@
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice
+from cuda_init_guard._report import advice, words
 from cuda_init_guard._report.html import parts
-from cuda_init_guard._report.html.markup import Markup, folded, joined, preformatted, section, tag
+from cuda_init_guard._report.html.markup import (
+    Markup,
+    folded,
+    joined,
+    labelled,
+    preformatted,
+    section,
+    tag,
+)
 from cuda_init_guard._rules import rule_of
 
-_MOST_FINDINGS, _MOST_NAMES = 5, 40
+_MOST_FINDINGS = 5
 
 
 def draw(report: Report) -> Markup:
@@ -29,16 +37,13 @@ def _finding(finding: Finding) -> Markup:
     accepted = ": ".join(filter(None, [finding.accepted_by, finding.reason]))
     heading = joined(parts.badge(finding), " ", parts.line(finding.culprit))
     summary = tag("summary", tag("span.line", heading), accepted and tag("span.count", accepted))
-    rows = [joined(tag("dt", name), tag("dd", row)) for name, row in _rows(finding) if row]
     # A link to the inside of a closed <details> opens it.
-    return tag("details.finding", summary, tag("dl", *rows, id=parts.anchor(finding)))
+    return tag("details.finding", summary, labelled(*_rows(finding), id=parts.anchor(finding)))
 
 
 def _rows(finding: Finding) -> list[tuple[str, str]]:
     rule = rule_of(finding.rule)
     effects = f" ({', '.join(finding.effects)})" if finding.effects else ""
-    hosts = parts.listed((process.host for process in finding.processes), _MOST_NAMES)
-    seen = hosts and f"{parts.named(finding.processes)} on {hosts}"
     return [
         ("Why", f"{parts.sentence(advice.headline(finding))} {advice.harm(finding)}"),
         ("Call", finding.call + effects),
@@ -47,8 +52,8 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
         (rule.trigger_label, parts.line(finding.trigger) if finding.trigger else ""),
         ("Change", advice.changes(finding)),
         (rule.use_label, parts.line(finding.use) if finding.use else ""),
-        ("Seen", parts.listed(finding.modules, _MOST_NAMES) or seen),
-        ("Shield", finding.unshielded),
+        ("Seen", words.seen([finding])),
+        ("Shield", advice.unshielded(finding)),
         ("Fix", advice.fix(finding)),
         ("Accept", "" if finding.allowed else tag("code", advice.accept(finding))),
         ("Stack", _stack(finding.stack)),
@@ -58,5 +63,5 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
 
 def _stack(stack: list[Site]) -> str:
     frames = "\n".join(f"{site.location} in {site.function}" for site in stack)
-    summary = tag("summary", parts.counted(len(stack), "frame"))
+    summary = tag("summary", words.counted(len(stack), "frame"))
     return frames and tag("details", summary, preformatted(frames))

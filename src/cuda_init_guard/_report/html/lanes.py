@@ -5,14 +5,14 @@ from itertools import groupby
 
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Lane, Report
-from cuda_init_guard._report import advice
+from cuda_init_guard._report import advice, words
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
 from cuda_init_guard._report.html.story import HARM, TOUCH, TRIGGER, Step, Story, stories
 from cuda_init_guard._rules import absorber_of, rule_of
 
 _LEGEND = "Time runs downwards. An arrow leads from a cause to its harm."
-_MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 2, 3
+_MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 3, 3
 _STRAY = "stray-context"  # The rule for a context on card 0 that should not be there.
 
 
@@ -126,13 +126,13 @@ def _step(step: Step) -> Markup:
     rule = rule_of(first.rule)
     body = [tag("p", parts.line(step.site))] if step.site else []
     if step.kind == TOUCH:
-        words = parts.sentence(advice.headline(first)) if rule.is_hazard else first.call
-        return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", words))
+        deed = parts.sentence(advice.headline(first)) if rule.is_hazard else first.call
+        return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", deed))
     if step.kind == TRIGGER:
-        values = parts.listed(map(advice.changes, step.findings), _MOST_VALUES, "; ")
+        values = words.listed(map(advice.changes, step.findings), _MOST_VALUES)
         return _row(TRIGGER, rule.trigger_label, step.findings, *body, tag("p.count", values))
     harms = {advice.headline(finding): finding for finding in step.findings}
-    body += [tag("p.outcome", parts.link(f, parts.sentence(words))) for words, f in harms.items()]
+    body += [tag("p.outcome", parts.link(f, parts.sentence(said))) for said, f in harms.items()]
     return _row(HARM, "Use" if step.site else "Harm", step.findings, *body)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from cuda_init_guard._report.text import printable
+from cuda_init_guard._report.style import printable
 
 
 class Markup(str):
@@ -39,6 +39,12 @@ def folded(items: Sequence[str], most: int, noun: str, selector: str = "div") ->
     return joined(
         tag(selector, *items[:most]), tag("details.more", more, tag(selector, *items[most:]))
     )
+
+
+def labelled(*rows: tuple[str, str], **attributes: str) -> Markup:
+    """A label beside each row that is not empty."""
+    pairs = (joined(tag("dt", label), tag("dd", row)) for label, row in rows if row)
+    return tag("dl", *pairs, **attributes)
 
 
 def section(name: str, title: str, legend: str, *body: str) -> Markup:

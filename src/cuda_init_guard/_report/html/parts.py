@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 
 from cuda_init_guard._model.finding import Finding, Process, Site
+from cuda_init_guard._report import words
+from cuda_init_guard._report.groups import by_line
 from cuda_init_guard._report.html.markup import Markup, joined, tag
 from cuda_init_guard._rules import rule_of
 
@@ -17,8 +19,8 @@ def place_of(site: Site) -> Place:
     return site.path, site.line
 
 
-def own_lines(finding: Finding) -> list[Site]:
-    return finding.entries or [finding.own_line]
+def lines_to_change(findings: Iterable[Finding]) -> set[Place]:
+    return {place_of(group.line) for group in by_line(findings)}
 
 
 def tone(*findings: Finding) -> str:
@@ -36,8 +38,8 @@ def anchor(finding: Finding) -> str:
 
 
 def badge(finding: Finding) -> Markup:
-    words = f"{ACCEPTED if finding.allowed else finding.level} {finding.rule}"
-    return tag(f"span.badge.{tone(finding)}", words)
+    label = f"{ACCEPTED if finding.allowed else finding.level} {finding.rule}"
+    return tag(f"span.badge.{tone(finding)}", label)
 
 
 def link(finding: Finding, *children: str) -> Markup:
@@ -54,12 +56,8 @@ def package(site: Site) -> str:
     return " ".join(filter(None, [site.distribution, site.version]))
 
 
-def sentence(words: str) -> str:
-    return f"{words[:1].upper()}{words[1:]}."
-
-
-def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{plural * (count != 1)}"
+def sentence(phrase: str) -> str:
+    return f"{phrase[:1].upper()}{phrase[1:]}."
 
 
 def named(processes: Collection[Process]) -> str:
@@ -70,13 +68,4 @@ def named(processes: Collection[Process]) -> str:
 
 
 def numbered(noun: str, numbers: set[int]) -> str:
-    starts = sorted(number for number in numbers if number - 1 not in numbers)
-    ends = sorted(number for number in numbers if number + 1 not in numbers)
-    spans = [f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
-    return f"{noun}{'s' * (len(numbers) > 1)} {listed(spans, _MOST_SPANS)}"
-
-
-def listed(words: Iterable[str], most: int, separator: str = ", ") -> str:
-    distinct = list(dict.fromkeys(filter(None, words)))
-    more = f" and {len(distinct) - most} more" if len(distinct) > most else ""
-    return separator.join(distinct[:most]) + more
+    return f"{noun}{'s' * (len(numbers) > 1)} {words.listed(words.spans(numbers), _MOST_SPANS)}"

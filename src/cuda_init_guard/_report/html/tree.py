@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
+from cuda_init_guard._report import words
+from cuda_init_guard._report.groups import chains_of, each_way, first_to_freeze, place
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
-from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import GUARD, STDLIB, USER
 
 _LEGEND = "Each line runs the lines below it. Only branches that reach CUDA are shown."
@@ -29,6 +30,7 @@ class _Node:
     here: list[Finding] = field(default_factory=list)  # Those whose culprit it is.
     below: list[Finding] = field(default_factory=list)  # Those whose way passes through it.
     to_change: bool = False
+    is_first: bool = False
     is_open: bool = False
 
     @property
@@ -38,21 +40,25 @@ class _Node:
 
 def draw(report: Report) -> str:
     root = _Node(_UNRECORDED)
+    to_change = parts.lines_to_change(words.to_act_on(report))
+    firsts, chains = first_to_freeze(report.findings), chains_of(report)
     for finding in sorted(report.findings, key=parts.gravity):
-        for way in _ways(finding):
-            _add(root, way, finding)
+        for way in each_way(finding, chains):
+            leaf = _add(root, _lines(way), finding, set() if finding.allowed else to_change)
+            leaf.is_first |= place(finding.culprit) in firsts
     if not root.children:
         return ""
     _open_what_fits(root)
     return section("tree", "Import tree", _LEGEND, tag("div.tree", _branches(root)))
 
 
-def _ways(finding: Finding) -> list[list[Site]]:
-    """A finding holds one stack, so of its other entries only the two ends are known."""
-    way = _recorded_way(finding)
-    on_it = set(map(parts.place_of, way))
-    others = [site for site in finding.entries if parts.place_of(site) not in on_it]
-    return [way, *([site, _UNRECORDED, finding.culprit] for site in others)]
+def _lines(way: Finding) -> list[Site]:
+    """A finding holds one stack, so of its other entries a chain or just the two ends are known."""
+    for known in (way, replace(way, stack=[])):
+        lines = _recorded_way(known)
+        if not way.entry or parts.place_of(way.entry) in map(parts.place_of, lines):
+            return lines
+    return [way.own_line, _UNRECORDED, way.culprit]
 
 
 def _recorded_way(finding: Finding) -> list[Site]:
@@ -74,8 +80,7 @@ def _recorded_way(finding: Finding) -> list[Site]:
     return way or [finding.culprit]
 
 
-def _add(node: _Node, way: list[Site], finding: Finding) -> None:
-    own = set() if finding.allowed else set(map(parts.place_of, parts.own_lines(finding)))
+def _add(node: _Node, way: list[Site], finding: Finding, own: set[parts.Place]) -> _Node:
     last_own = max((i for i, site in enumerate(way) if parts.place_of(site) in own), default=0)
     for depth, site in enumerate(way):
         node = node.children.setdefault(parts.place_of(site), _Node(site))
@@ -84,6 +89,7 @@ def _add(node: _Node, way: list[Site], finding: Finding) -> None:
         node.to_change |= parts.place_of(site) in own
         node.is_open |= depth < last_own  # No line to change starts out hidden.
     node.here.append(finding)
+    return node
 
 
 def _open_what_fits(root: _Node) -> None:
@@ -111,7 +117,7 @@ def _branch(node: _Node) -> Markup:
         [node] = node.children.values()
     shown = tag("div.row", _row(node))
     if node.children:
-        count = tag("span.count.closed", parts.counted(len(node.below), "finding"))
+        count = tag("span.count.closed", words.counted(len(node.below), "finding"))
         summary = tag("summary.row", _row(node), " ", count)
         shown = tag("details", summary, _branches(node), open=node.is_open)
     return tag(f"li.{parts.tone(*node.below)}", _through(passed), tag("div.node", shown))
@@ -131,8 +137,7 @@ def _row(node: _Node) -> Markup:
         parts.link(finding, tag(f"span.badge.{parts.tone(finding)}", call))
         for call, finding in calls.items()
     ]
-    is_first = any(finding.first and rule_of(finding.rule).is_hazard for finding in node.here)
-    facts = ["first touch" * is_first, parts.package(node.site)] if node.here else []
+    facts = ["first touch" * node.is_first, parts.package(node.site)] if node.here else []
     marks.append(tag("span.count", ", ".join(filter(None, facts))))
     line = tag("mark" if node.to_change else "span", parts.line(node.site))
     return joined(line, *(joined(" ", mark) for mark in marks))
