@@ -51,6 +51,30 @@ def test_bad_input_names_its_cause(project, arguments, words):
     assert "no findings" not in result.out
 
 
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        ("import sys; import backend", 1),
+        ("import sys; sys.exit(0); import backend", 2),
+        ("if True: raise SystemExit; import backend", 2),
+        ("import exits", 2),
+        ("import sys, json; sys.exit(0)", 0),
+        ("import sys, json; sys.exit(3)", 2),
+    ],
+)
+def test_code_that_exits_early_does_not_count_as_checked(project, code, status):
+    project.modules(backend=CU_INIT, exits="raise SystemExit(0)\nimport backend")
+    assert project.check("-c", code, *SIMULATED).status == status
+
+
+@pytest.mark.parametrize(("source", "status"), [("import absent", 2), ("", 0)])
+def test_the_journal_of_a_failed_check_is_not_clean(project, source, status):
+    project.modules(library=source)
+    assert project.check("library", "--journal", "journal").status == status
+    merged = project.merge("journal")
+    assert (merged.status, "No module named 'absent'" in merged.notes) == (status, bool(status))
+
+
 def test_each_module_gets_a_fresh_interpreter(project):
     project.modules(one=CU_INIT, two=CU_INIT, noisy="print('noise'); input")
     result = project.guard("check", "one", "noisy", "two", *SIMULATED)
@@ -198,9 +222,19 @@ def test_each_remedy_is_tried(project):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("more", "verdict"), [("", "fixes"), ("torch.cuda.init()", "helps")])
+@pytest.mark.parametrize(("more", "verdict"), [("", "fixes"), ("torch.cuda.init()", "no-effect")])
 def test_the_nvml_variable_fixes_only_if_no_error_is_left(project, more, verdict):
     project.modules(library=f"import torch\ntorch.cuda.is_available()\n{more}")
     result = project.check("library", "--suggest", *SIMULATED)
-    assert remedies(result) == {"set PYTORCH_NVML_BASED_CUDA_CHECK=1": verdict}
+    assert remedies(result)["set PYTORCH_NVML_BASED_CUDA_CHECK=1"] == verdict
     assert "pip install torch==2." in result.report["reproducer"]
+
+
+def test_a_remedy_helps_if_some_import_is_rid_of_a_harm(project):
+    project.write("site-packages/eager.py", CU_INIT)
+    prefers = "try: import eager\nexcept ImportError: pass"
+    project.modules(prefers=prefers, own=CU_INIT, both=f"{prefers}\n{CU_INIT}")
+    project.variables["PYTHONPATH"] = str(project.folder / "site-packages")
+    for modules, verdict in (["prefers", "own"], "helps"), (["both", "own"], "no-effect"):
+        result = project.check(*modules, "--suggest", *SIMULATED)
+        assert remedies(result)["make eager unimportable (uninstall it)"] == verdict

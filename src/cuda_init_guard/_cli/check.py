@@ -8,10 +8,10 @@ from cuda_init_guard import stateless
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
 from cuda_init_guard._report.text import printable
-from cuda_init_guard._settings import Settings
-from cuda_init_guard._tools.check import modules, passes, remedies
-from cuda_init_guard._tools.check.api import module_name
+from cuda_init_guard._system import platform
+from cuda_init_guard._tools.check import evidence, modules, optional, passes, remedies
 from cuda_init_guard._tools.check.jobs import Job
+from cuda_init_guard._tools.check.progress import Progress
 
 _MOST_WORKERS = 8  # Each holds a copy of torch.
 _LONGEST_TIMEOUT = 86400
@@ -31,7 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     settings = common.load_settings(options)
-    jobs = _jobs(options, settings)
+    platform.require_posix("check")
+    names = [modules.name_or_folder(text) for text in options.modules]
+    listing = modules.Listing(names, settings.exclude) if options.recursive else None
+    jobs = _jobs(options, names, listing)
     if not 0 < options.timeout <= _LONGEST_TIMEOUT:
         raise SetupError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
     if options.jobs is not None and options.jobs < 1:
@@ -41,36 +44,31 @@ def execute(options: argparse.Namespace) -> int:
             "--also-without-devices needs a GPU to compare with: add --simulate-gpus 1"
         )
     workers = options.jobs or min(os.cpu_count() or 1, _MOST_WORKERS)
-    # A fork has torch loaded already, which would hide what torch's own modules do.
-    fork = options.recursive and "torch" not in jobs[0].packages
-    with passes.runner_for(settings, options.timeout, workers, fork, _show_progress) as runner:
-        outcomes = passes.import_all(runner, jobs)
+    progress = Progress(sys.stderr).show
+    with passes.runner_for(settings, options.timeout, workers, bool(listing), progress) as runner:
+        outcomes = passes.import_all(runner, jobs, listing)
         extra = passes.without_devices(runner, outcomes) if options.also_without_devices else []
-        report = passes.gather([*outcomes, *extra], settings)
-        report.conditions["imports"] = len(jobs)
+        report = evidence.gather([*outcomes, *extra], settings, listing.gaps if listing else [])
+        report.conditions["imports"] = len(outcomes)
         common.decide(report, settings, options)
         if options.suggest:
             remedies.suggest(runner, outcomes, report, settings)
-    return common.deliver(report, settings, options)
+    status = common.deliver(report, settings, options)
+    for line in optional.lines_to_paste(outcomes, settings, options.recursive):
+        print(printable(line), file=sys.stderr)
+    return status
 
 
-def _jobs(options: argparse.Namespace, settings: Settings) -> list[Job]:
-    names = [module_name(name) for name in options.modules]
+def _jobs(
+    options: argparse.Namespace, names: list[str], listing: modules.Listing | None
+) -> list[Job]:
     packages = sorted({name.partition(".")[0] for name in names})
     if options.exclude and not options.recursive:
         raise SetupError("--exclude needs --recursive")
-    if options.recursive:
-        names = [module for name in names for module in modules.walk(name, settings.exclude)]
-    jobs = [Job(name, packages=packages) for name in dict.fromkeys(names)]
+    checked = listing.names if listing else dict.fromkeys(names)
+    jobs = [Job(name, packages=packages) for name in checked]
     jobs += [Job(code=code, packages=packages) for code in options.code if code.strip()]
     if not jobs:
-        cause = "every module is excluded" if options.modules else "name a MODULE, or give -c CODE"
+        cause = "every module is excluded" if names else "name a MODULE, or give -c CODE"
         raise SetupError(f"nothing to check: {cause}")
     return jobs
-
-
-def _show_progress(done: int, total: int, module: str) -> None:
-    if total > 1 and sys.stderr.isatty():
-        erase = "\r\x1b[K" if done == total else ""
-        sys.stderr.write(f"\r\x1b[Kchecked {done}/{total} {printable(module)[:60]}{erase}")
-        sys.stderr.flush()

@@ -1,18 +1,14 @@
-"""The process in which one import is checked.
+"""The process in which one import is checked. `child FOLDER` does the job in that folder."""
 
-`child FOLDER` does the job in that folder. `child` alone imports torch once, and then forks for
-each folder named on standard input.
-"""
-
-import json
+import ast
 import linecache
 import os
 import sys
-import traceback
+import time
+from _thread import get_ident
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NoReturn
 
 from cuda_init_guard._journal import records
 from cuda_init_guard._journal.writer import Writer
@@ -21,139 +17,132 @@ from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process import startup
 from cuda_init_guard._process.session import Session
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._settings import SWITCH
-from cuda_init_guard._system.frames import GUARD, GUARD_FOLDER, Frame, Stack, origin
+from cuda_init_guard._system.frames import capture, is_importing, package_of
+from cuda_init_guard._tools.check import errors, jobs, server
+from cuda_init_guard._tools.check.jobs import Job, Result, prefixes
+from cuda_init_guard._tools.launch import GUARD_VARIABLES
+from cuda_init_guard._watch.imports import namespace_of
 
-JOB, RESULT, OUTPUT, JOURNAL = "job.json", "result.json", "output.log", "journal"
-_CODE_FILE = "<string>"
+_CODE_FILE, _AT_LAST_STATEMENT = "<string>", "__at_last_statement__"
+_THREAD_SECONDS = 0.5
+_THREAD_NOTE = "An import left a thread running. What that thread did later was not seen."
 
 
-def _arm() -> Session:
+def _arm(job: Job) -> Session:
     """Works without the .pth file too, and overrides a sitecustomize that called install()."""
     startup.install({"mode": "warn"})
     # A library that asks its question in a subprocess does no harm to this process.
-    for name in [name for name in os.environ if name.lstrip("_").startswith(SWITCH)]:
-        if not name.endswith("_CARDS"):
-            del os.environ[name]
-    assert sessions.current
-    return sessions.current
+    for name in GUARD_VARIABLES:
+        os.environ.pop(name, None)
+    session = sessions.current
+    assert session
+    session.checked_packages = tuple(job.packages)
+    sys.path[:], sys.argv[:] = job.path or sys.path, ["-c"]
+    sys.modules.update(dict.fromkeys(job.blocked))  # type: ignore[arg-type]  # None: unimportable.
+    if job.traced:
+        session.wake().native.trace(frozenset(job.traced))
+    return session
 
 
-def _execute(job: dict[str, Any]) -> None:
-    if job["module"]:
-        import_module(job["module"])
-        return
-    code = job["code"]
+def _is_loaded(name: str) -> bool:
+    return sys.modules.get(name) is not None
+
+
+def _import(module: str) -> None:
+    """In a copy, a module may be loaded although a package above it is not."""
+    for name in prefixes(module):
+        if not _is_loaded(name):
+            import_module(name)
+
+
+def _execute(code: str) -> None:
+    """An exit is an error, unless it is the code's own last word: the rest would go unchecked."""
     linecache.cache[_CODE_FILE] = len(code), None, code.splitlines(True), _CODE_FILE
     sys.modules["__main__"] = main = ModuleType("__main__")
-    exec(compile(code, _CODE_FILE, "exec", dont_inherit=True), vars(main))
-
-
-def _do_job(session: Session, folder: str) -> NoReturn:
-    with open(os.path.join(folder, JOB), encoding="utf-8") as file:
-        job = json.load(file)
-    journal = os.path.join(folder, JOURNAL)
-    # Where only a failure is looked for, the touches repeat those of the first pass.
-    unread = os.path.join(folder, "unread")
-    session.configure(
-        session.settings.changed(journal=unread if job["expect_failure"] else journal)
-    )
-    session.checked_packages = tuple(job["packages"])
-    sys.path[:], sys.argv[:] = job["path"] or sys.path, ["-c"]
-    os.environ.update(job["variables"])
-    sys.modules.update(dict.fromkeys(job["blocked"]))  # None makes a module unimportable.
-    guard, pid, error = session.wake(), os.getpid(), ""
-    if job["traced"]:
-        guard.native.trace(frozenset(job["traced"]))
+    tree = compile(code, _CODE_FILE, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    if tree.body and isinstance(tree.body[-1], ast.Expr | ast.Raise):
+        tree.body[-1:-1] = ast.parse(f"{_AT_LAST_STATEMENT} = True").body
     try:
-        _execute(job)
+        exec(compile(tree, _CODE_FILE, "exec", dont_inherit=True), vars(main))
+    except SystemExit as error:
+        in_import = [f.function for f in errors.stack_of(error)].count("<module>") > 1
+        if error.code not in (None, 0) or in_import or _AT_LAST_STATEMENT not in vars(main):
+            raise
+
+
+def _threads_end() -> bool:
+    """Gives other threads a moment, and waits for as long as one of them imports."""
+    deadline = time.monotonic() + _THREAD_SECONDS
+    while others := [f for thread, f in sys._current_frames().items() if thread != get_ident()]:
+        if time.monotonic() > deadline and not any(is_importing(capture(f)) for f in others):
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def _do(session: Session, job: Job, folder: str) -> Result:
+    session.configure(session.settings.changed(journal=os.path.join(folder, jobs.JOURNAL)))
+    guard, pid, variables = session.wake(), os.getpid(), _torch_variables()
+    error = missing = ""
+    try:
+        _import(job.module) if job.module else _execute(job.code)
     except BaseException as raised:
         sys.settrace(None)
-        exited = isinstance(raised, SystemExit) and raised.code in (None, 0)
-        if not (exited and job["code"]):
-            error = _describe(raised)
-            traceback.print_exception(type(raised), raised, _users_part(raised))
-            if job["expect_failure"]:
-                _record_failure(session, journal, raised)
+        error, missing = errors.describe(raised), errors.missing_module(raised)
+        with suppress(Exception):  # The import may have closed the stream.
+            errors.show(raised)
+        if job.expect_failure:
+            _record_failure(session, os.path.join(folder, jobs.FAILURE), raised)
+    if not (error or _threads_end()):
+        guard.logbook.note(_THREAD_NOTE)
     guard.finish()
-    if os.getpid() == pid:
-        with open(os.path.join(folder, RESULT), "w", encoding="utf-8") as file:
-            json.dump({"error": error}, file)
-    with suppress(Exception):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(0)  # A thread that the import left running must not hold the check up.
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    if os.getpid() != pid:  # The import forked, and both sides came back.
+        os._exit(0)
+    loaded = [name for name in job.below if all(map(_is_loaded, prefixes(name)))]
+    facts = "torch" in sys.modules, _torch_variables() != variables
+    return Result(error, missing, loaded, _package_paths(job), *facts)
+
+
+def _torch_variables() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if k.startswith(("TORCH_", "PYTORCH_"))}
+
+
+def _package_paths(job: Job) -> dict[str, list[str]]:
+    """A package may change its own `__path__`, which no listing beforehand can know."""
+    paths = {}
+    for name, module in sys.modules.copy().items():
+        if package_of(name) in job.packages and "__path__" in (names := namespace_of(module)):
+            with suppress(Exception):
+                if names["__spec__"].name == name:  # Otherwise it is another package's alias.
+                    paths[name] = [os.fspath(location) for location in names["__path__"]]
+    return paths
 
 
 def _record_failure(session: Session, folder: str, error: BaseException) -> None:
-    touch = Touch("import", (), _stack_of(error), {})
-    cause, ledger = _describe(_causes(error)[-1]), session.wake().recorder.ledger
+    touch = Touch("import", (), errors.stack_of(error), {})
+    cause, ledger = errors.describe(errors.causes(error)[-1]), session.wake().recorder.ledger
     journal = Writer(folder, session.run.name, session.run.scratch)
     found = (i for rule in RULES.values() for i in rule.failed_without_devices(touch, cause))
     for number, incident in enumerate(found):
         journal.append(finding=records.encode(ledger.build(incident)), id=number)
 
 
-def _describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:500]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-
-
-def _users_part(error: BaseException) -> Any:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__package__") in (__package__, "importlib"):
-        trace = trace.tb_next
-    return trace
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    """Lazy modules wrap what an import raises."""
-    chain = [error]
-    while (cause := chain[-1].__cause__) and cause.__traceback__ and cause not in chain:
-        chain.append(cause)
-    return chain
-
-
-def _stack_of(error: BaseException) -> Stack:
-    lines: dict[Any, int] = {}
-    for link in _causes(error):
-        steps = dict(traceback.walk_tb(link.__traceback__))
-        catcher = next(iter(steps))
-        while catcher in lines:  # The cause's frames replace those of the `raise ... from`.
-            lines.popitem()
-        lines |= steps
-    stack = [
-        Frame(f.f_code.co_filename, line, f.f_code.co_name, f.f_globals.get("__name__", ""))
-        for f, line in lines.items()
-    ]
-    return [f for f in stack if not f.file.startswith(GUARD_FOLDER) and origin(f) != GUARD]
-
-
-def _serve(session: Session) -> None:
-    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
-    nothing = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nothing, 0)
-    os.dup2(nothing, 1)
-    with suppress(ImportError):
-        import_module("torch")
-    if not session.wake().untouched:
-        return  # The caller falls back on fresh interpreters.
-    print(os.getpid(), file=answers)
-    for line in requests:
-        folder = json.loads(line)
-        if (pid := os.fork()) == 0:
-            os.setsid()
-            print(os.getpid(), file=answers)
-            requests.close()
-            answers.close()
-            output = os.open(os.path.join(folder, OUTPUT), os.O_WRONLY | os.O_CREAT)
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-            _do_job(session, folder)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), file=answers)
+def _main(folder: str) -> None:
+    session = None
+    while folder:
+        job = Job(*jobs.receive(folder, jobs.JOB))
+        session = session or _arm(job)
+        result = _do(session, job, folder)
+        wanted = not result.error and len(result.loaded) < len(job.below)
+        fork = server.faithful_fork(session) if wanted else None
+        jobs.send(folder, jobs.RESULT, result._replace(serves=bool(fork)))
+        folder = server.serve(folder, fork) if fork else ""
+    os._exit(0)  # A thread that the import left running must not hold the check up.
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        _do_job(_arm(), sys.argv[1])
-    _serve(_arm())
+    _main(sys.argv[1])

@@ -1,209 +1,76 @@
-"""Runs import jobs in parallel, in fresh interpreters or in forks of a clean one."""
+"""What the command and its child processes tell each other, through a folder for each job."""
 
 import json
 import os
-import select
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from cuda_init_guard._journal.reader import Reader
-from cuda_init_guard._model.report import Report
-from cuda_init_guard._tools.check import child
-
-_COMMAND = [sys.executable, "-m", child.__name__]
-_OUTPUT_LINES = 8
+JOB, RESULT, OUTPUT, PID, REQUESTS = "job.json", "result.json", "output.log", "pid", "requests"
+JOURNAL, FAILURE = "journal", "failure"
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """One import to check, and the conditions to check it under."""
 
     module: str = ""
     code: str = ""
     packages: Sequence[str] = ()  # These count as the user's own code.
     path: Sequence[str] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = {}
     blocked: Sequence[str] = ()
     traced: Sequence[str] = ()
-    expect_failure: bool = False
+    expect_failure: bool = False  # An error is then a finding, journalled under FAILURE.
+    below: Sequence[str] = ()  # Modules whose import would begin with this one.
 
     @property
     def statement(self) -> str:
         return self.code if not self.module else f"import {self.module}"
 
 
+class Result(NamedTuple):
+    """The word of a process that has reached the end of its job."""
+
+    error: str = ""
+    missing: str = ""  # The module for want of which it failed.
+    loaded: Sequence[str] = ()  # Of those `below`.
+    paths: Mapping[str, Sequence[str]] = {}  # The `__path__` of each checked package.
+    has_torch: bool = False
+    configures_torch: bool = False  # It set a variable that `import torch` may read.
+    serves: bool = False  # It stays, and copies itself for each folder named in REQUESTS.
+
+
 class Outcome(NamedTuple):
-    """How a job ended, and where its journal is."""
+    """How a job ended. Its evidence is in `folders`: the shared ones, and last its own."""
 
     job: Job
-    journal: str
+    folders: tuple[str, ...]
     failure: str  # Empty where the import ran to its end.
+    result: Result
+
+    @property
+    def journals(self) -> tuple[str, ...]:
+        if self.job.expect_failure:  # The touches repeat those of the first pass.
+            return (os.path.join(self.folders[-1], FAILURE),)
+        return tuple(os.path.join(folder, JOURNAL) for folder in self.folders)
 
 
-def read(outcomes: Sequence[Outcome]) -> Report:
-    reader = Reader()
-    for outcome in outcomes:
-        if os.path.isdir(outcome.journal):
-            reader.read_folder(outcome.journal)
-    return reader.report()
+def prefixes(module: str) -> list[str]:
+    """What Python imports for `module`, in order."""
+    parts = module.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
-class _ForkServer:
-    """An interpreter that has imported torch and has verified that CUDA is untouched."""
+def send(folder: str, name: str, value: object) -> None:
+    """The file appears whole."""
+    path = os.path.join(folder, name)
+    with open(f"{path}.part", "w", encoding="utf-8") as file:
+        json.dump(value, file)
+    os.replace(f"{path}.part", path)
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.process = subprocess.Popen(
-            _COMMAND,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
 
-    def answer(self, timeout: float) -> int | None:
-        """None where it is silent or gone. A start-up hook may have printed other lines."""
-        assert self.process.stdout
-        while select.select([self.process.stdout], [], [], timeout)[0]:
-            if not (line := self.process.stdout.readline()):
-                break
-            with suppress(ValueError):
-                return int(line)
+def receive(folder: str, name: str) -> Any:
+    try:
+        with open(os.path.join(folder, name), encoding="utf-8") as file:
+            return json.load(file)
+    except (OSError, ValueError):
         return None
-
-    def request(self, folder: Path) -> None:
-        assert self.process.stdin
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(str(folder)).encode() + b"\n")
-
-    def close(self) -> None:
-        with self.process:
-            self.process.kill()
-
-
-class Runner:
-    """Does jobs, and ends every process that they start."""
-
-    def __init__(
-        self,
-        environment: Mapping[str, str],
-        scratch: str,
-        timeout: float,
-        workers: int,
-        fork: bool,
-        progress: Callable[[int, int, str], None],
-    ) -> None:
-        self._environment, self._scratch, self._timeout = environment, scratch, timeout
-        self._fork, self._progress = fork and hasattr(os, "fork"), progress
-        self._pool = ThreadPoolExecutor(workers)
-        self._servers: dict[int, _ForkServer] = {}
-        self._groups: set[int] = set()
-
-    def close(self) -> None:
-        self._fork = False
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        for group in [*self._groups, *(s.process.pid for s in list(self._servers.values()))]:
-            _kill(group)
-        self._pool.shutdown()
-        for server in self._servers.values():
-            server.close()
-
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        outcomes = []
-        for outcome in self._pool.map(self._run_one, jobs):
-            outcomes.append(outcome)
-            self._progress(len(outcomes), len(jobs), outcome.job.module)
-        return outcomes
-
-    def _run_one(self, job: Job) -> Outcome:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        (folder / child.JOB).write_text(json.dumps(asdict(job)), encoding="utf-8")
-        server = self._server()
-        status = self._forked(server, folder) if server else self._fresh(folder)
-        return Outcome(job, str(folder / child.JOURNAL), self._failure(folder, status))
-
-    def _server(self) -> _ForkServer | None:
-        thread = threading.get_ident()
-        if self._fork and thread not in self._servers:
-            self._servers[thread] = _ForkServer(self._environment)
-            if self._servers[thread].answer(max(self._timeout, 60)) is None:
-                self._fork = False
-        return self._servers[thread] if self._fork else None
-
-    def _forked(self, server: _ForkServer, folder: Path) -> int | None:
-        server.request(folder)
-        if (pid := server.answer(60)) is None:
-            self._fork = False
-            return self._fresh(folder)
-        self._groups.add(pid)
-        status = server.answer(self._timeout)
-        self._end(pid)
-        if status is None:
-            server.answer(60)
-        return status
-
-    def _fresh(self, folder: Path) -> int | None:
-        # The journal is named now, so that it also holds what start-up hooks do.
-        environment = {**self._environment, "CUDA_INIT_GUARD_JOURNAL": str(folder / child.JOURNAL)}
-        with (
-            open(folder / child.OUTPUT, "wb") as output,
-            subprocess.Popen(
-                [*_COMMAND, folder],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            ) as process,
-        ):
-            self._groups.add(process.pid)
-            try:
-                return process.wait(self._timeout)
-            except subprocess.TimeoutExpired:
-                return None
-            finally:
-                self._end(process.pid)
-
-    def _end(self, group: int) -> None:
-        _kill(group)
-        self._groups.discard(group)
-
-    def _failure(self, folder: Path, status: int | None) -> str:
-        try:
-            error = json.loads((folder / child.RESULT).read_bytes())["error"]
-        except (OSError, ValueError):
-            if status is None:
-                cause = f"timed out after {self._timeout:g} s (see --timeout)"
-            elif status < 0:
-                cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-            else:
-                cause = f"ended the interpreter, with status {status}"
-        else:
-            if not error:
-                return ""
-            cause = f"raised {error}"
-        return "\n".join([cause, *_last_lines(folder / child.OUTPUT, cause)])
-
-
-def _kill(group: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
-
-
-def _last_lines(path: Path, cause: str) -> list[str]:
-    with suppress(OSError), open(path, "rb") as file:
-        file.seek(max(0, path.stat().st_size - 8192))
-        lines = file.read().decode(errors="replace").strip().splitlines()
-        kept = [line[:300] for line in lines if line.strip(" ^~") and line not in cause]
-        return kept[-_OUTPUT_LINES:]
-    return []

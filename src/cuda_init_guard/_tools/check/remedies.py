@@ -2,17 +2,22 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from cuda_init_guard._model.finding import Finding
+from cuda_init_guard._model.finding import SHIELDED, Finding
 from cuda_init_guard._model.report import Remedy, Report
+from cuda_init_guard._model.touch import CACHES_COUNT, POISONS_FORK, STARTS_DRIVER
 from cuda_init_guard._policy.verdict import judge
+from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.hazard import when_in_words
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._system.frames import LIBRARY, package_of
-from cuda_init_guard._tools.check.jobs import Outcome, Runner, read
+from cuda_init_guard._tools.check.evidence import read, read_journals
+from cuda_init_guard._tools.check.jobs import Outcome
+from cuda_init_guard._tools.check.runner import Runner
 
+_LASTING = {CACHES_COUNT, POISONS_FORK, STARTS_DRIVER}
 _NVML_CHECK = ("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Package -> a variable that makes it skip its import-time question.
 _OPT_OUTS = {
@@ -23,6 +28,20 @@ _OPT_OUTS = {
 
 def _errors(report: Report) -> list[Finding]:
     return [f for f in report.findings if f.level == "error" and not f.allowed]
+
+
+def _harms(outcomes: Sequence[Outcome]) -> set[tuple[int, str]]:
+    """What each import does to its process. An accepted touch does it all the same."""
+    findings = cache(lambda journals: read_journals(journals).findings)
+    return {
+        (place, harm)
+        for place, outcome in enumerate(outcomes)
+        for finding in findings(outcome.journals)
+        if finding.accepted_by != SHIELDED
+        for harm in (
+            _LASTING & {*finding.effects} if rule_of(finding.rule).is_hazard else [finding.rule]
+        )
+    }
 
 
 def _candidates(errors: list[Finding], own: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -50,19 +69,20 @@ def suggest(
     runner: Runner, outcomes: Sequence[Outcome], report: Report, settings: Settings
 ) -> None:
     """Adds remedies and a reproducer to a report that has been judged."""
-    troubled = [o for o in outcomes if not o.failure and _errors(judge(read([o]), settings))]
+    fails = cache(lambda journals: _errors(judge(read_journals(journals), settings)))
+    troubled = [o for o in outcomes if not o.failure and fails(o.journals)]
     if not troubled:
         report.notes.append("No remedy was tried: no finished import has an error to cure.")
         return
-    errors = _errors(judge(read(troubled), settings))
+    errors, harms = _errors(judge(read(troubled), settings)), _harms(troubled)
     for action, change in _candidates(errors, troubled[0].job.packages):
-        trials = runner.run([replace(outcome.job, **change) for outcome in troubled])
+        trials = runner.run([outcome.job._replace(**change) for outcome in troubled])
         trial = judge(read(trials), settings)
         left = len(_errors(trial))
         if trial.gaps or any(outcome.failure for outcome in trials):
             report.remedies.append(Remedy(action, "breaks", None))
         else:
-            result = "fixes" if not left else "helps" if left < len(errors) else "no-effect"
+            result = "fixes" if not left else "helps" if _harms(trials) < harms else "no-effect"
             report.remedies.append(Remedy(action, result, left))
     report.reproducer = _reproducer(troubled[0], report, settings)
 
@@ -77,7 +97,8 @@ def _reproducer(outcome: Outcome, report: Report, settings: Settings) -> str:
         for name in ("until", "simulate-gpus", "simulate-capability")
         if name in settings.given
     ]
-    target = outcome.job.module or f"-c {shlex.quote(outcome.job.code)}"
+    job = outcome.job
+    target = shlex.quote(job.module) if job.module else f"-c {shlex.quote(job.code)}"
     first = errors[0]
     return "\n".join(
         [
