@@ -70,6 +70,12 @@ BODY = own("model", 5, "Config")._replace(is_class_body=True)
         ([IMPORT, own("model", 9), IMPORT, own("kernels", 2)], "kernels.py:2"),
         ([IMPORT, own("model", 4), BODY, HELPER], "model.py:5"),
         ([IMPORT, own("model", 9), own("model", 4, "make"), BODY], "model.py:9"),
+        ([own("__main__", 2), IMPORT, installed("big"), IMPORT, own("plugin", 3)], "plugin.py:3"),
+        (
+            [own("__main__", 2), IMPORT, installed("big"), IMPORT, own("big_cache.a")],
+            "__main__.py:2",
+        ),
+        ([own("__main__", 2), IMPORT, own("cache.backend", 3)], "cache/backend.py:3"),
         ([own("__main__", 9), own("__main__", 3, "main"), HELPER], "helpers.py:47"),
         ([own("__main__", 2), own("lazy", 8, "__getattr__"), IMPORT, TORCH], "__main__.py:2"),
     ],

@@ -76,7 +76,7 @@ class Blame:
         for index in range(len(stack) - 1, _bootstrap_frames(stack) - 1, -1):
             frame = stack[index]
             importing = importing or is_import_machinery(frame)
-            if not self._is_own(frame):
+            if not self._is_own(frame) or self._is_generated(stack, index):
                 continue
             if _runs_at_import(stack, index):
                 return frame
@@ -91,6 +91,14 @@ class Blame:
         if whose in (USER, STDLIB):
             return whose == USER
         return any(is_within(frame.module, name) for name in self._checked_packages)
+
+    def _is_generated(self, stack: Stack, index: int) -> bool:
+        """Some libraries, as they load, write code into a cache folder and run it from there."""
+        folder = os.path.basename(os.path.dirname(stack[index].file))
+        return folder.endswith("cache") and any(
+            frame.function == "<module>" and origin(frame) == LIBRARY and not self._is_own(frame)
+            for frame in stack[:index]
+        )
 
     def _own_cause(self, stack: Stack | None) -> Site | None:
         """The user's innermost line, and failing that the library's."""

@@ -87,7 +87,7 @@ def _hops(line: Site, finding: Finding) -> list[Site]:
     """The chain below `line`. It may be the chain of another way, which holds from the culprit."""
     chain = finding.chain
     for start, gap in (line, []), (finding.culprit, [_UNKNOWN_HOPS, finding.culprit]):
-        for index, site in enumerate(chain):
+        for index, site in reversed(list(enumerate(chain))):
             if site.is_at(start):
                 return gap + chain[index + 1 :]
     return [] if finding.culprit.is_at(line) else [finding.culprit]

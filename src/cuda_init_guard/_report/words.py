@@ -7,7 +7,7 @@ from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._rules import rule_of
 
-_MOST_NUMBERS, _MOST_MODULES, _MOST_SKIPPED = 16, 4, 10
+_MOST_NUMBERS, _MOST_MODULES = 16, 4
 _GPUS = {
     "real": "real GPUs",
     "simulated": "simulated GPUs",
@@ -73,7 +73,7 @@ def other_gaps(report: Report) -> list[str]:
 
 
 def tallies(report: Report) -> list[str]:
-    """One line each for the hazards that do not fail, the accepted findings and skipped modules."""
+    """A line for the hazards that do not fail, one for what is accepted, and what was skipped."""
     lines = []
     if hazards := [finding for finding in report.findings if is_tolerated(finding, report)]:
         places = (site.location for f in hazards for site in f.entries or [f.own_line])
@@ -81,11 +81,7 @@ def tallies(report: Report) -> list[str]:
         lines.append(f"hazards, which do not fail: {touches} from {listed(places, 3)}")
     if accepters := Counter(finding.accepted_by for finding in report.findings if finding.allowed):
         lines.append(f"accepted: {', '.join(f'{n} by {who}' for who, n in accepters.items())}")
-    if report.skipped:
-        lines.append(
-            f"skipped, for want of an optional module: {listed(report.skipped, _MOST_SKIPPED)}"
-        )
-    return lines
+    return lines + [f"skipped: {sentence}" for sentence in report.skipped]
 
 
 def remarks(report: Report) -> list[str]:

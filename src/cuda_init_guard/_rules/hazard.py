@@ -37,7 +37,6 @@ _INTO_FIXTURE = Kind("into-fixture", "move {place} into a fixture")
 _SAFE_SKIP = Kind(
     "safe-skip", "skip with a condition that leaves CUDA alone: pytest.mark.skipif({subject}, ...)"
 )
-_POST_FORK_HOOK = Kind("post-fork-hook", "make the call in gunicorn's post_worker_init hook")
 # Phase -> its words, and how to make a touch later than that.
 _PHASES = {
     IMPORTING: ("during an import", DEFER),
@@ -83,8 +82,6 @@ class Hazard(Rule):
         yield Fix(later, line)
         if not condition:
             yield from ask_stateless(finding)
-        if finding.ran_in("gunicorn") and phase == IMPORTING:
-            yield Fix(_POST_FORK_HOOK, line)
         yield from use_shield(finding)
         yield from restart_kernel(finding)
 
