@@ -211,6 +211,7 @@ def test_each_remedy_is_tried(project):
     project.modules(needs="import tvm_ffi", prefers="try: import tvm_ffi\nexcept ImportError: pass")
     project.variables["PYTHONPATH"] = str(project.folder / "site-packages")
     assert remedies(project.check("prefers", "--suggest", *SIMULATED)) == {
+        "run with CUDA_INIT_GUARD=shield": "no-effect",
         "set PYTORCH_NVML_BASED_CUDA_CHECK=1": "no-effect",
         "set TVM_FFI_DISABLE_TORCH_C_DLPACK=1": "fixes",
         "make tvm_ffi unimportable (uninstall it)": "fixes",

@@ -35,6 +35,7 @@ def test_a_skipped_module_keeps_its_findings_and_is_named(project):
     result = project.check("library", *SIMULATED, "--optional=absent", "--journal=journal")
     project.assert_marked(result)
     assert result.status == 1
+    assert result.report["skipped"] == ["library needs absent, which is not installed."]
     assert "library needs absent, which is not installed" in project.merge("journal").notes
 
 

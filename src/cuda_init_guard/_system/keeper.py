@@ -7,16 +7,16 @@ It runs without `site`, and imports nothing from the package.
 
 import _thread
 import os
+import signal
 import sys
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SIGKILL = 9
 _LINUX = sys.platform.startswith("linux")
 
 
 def _kill(pid: int) -> bool:
     try:
-        os.kill(pid, _SIGKILL)
+        os.kill(pid, signal.SIGKILL)
     except OSError:
         return False
     return True
@@ -45,6 +45,7 @@ def _keep(output: str, command: list[str]) -> int:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The caller may have had it ignored.
     streams = [
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
         (os.POSIX_SPAWN_OPEN, 1, output, os.O_WRONLY | os.O_CREAT, 0o600),

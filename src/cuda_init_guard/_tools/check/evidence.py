@@ -15,6 +15,8 @@ from cuda_init_guard._settings import Settings
 from cuda_init_guard._tools.check import optional
 from cuda_init_guard._tools.check.jobs import Outcome
 
+_NO_JOURNAL = "left no journal"
+
 
 def _journals(outcomes: Iterable[Outcome]) -> list[str]:
     return list(dict.fromkeys(journal for outcome in outcomes for journal in outcome.journals))
@@ -41,10 +43,10 @@ def gather(outcomes: Sequence[Outcome], settings: Settings, unlisted: Sequence[s
         if optional.excuses(outcome, settings):
             skipped.setdefault(outcome.result.missing, []).append(outcome)
         elif outcome.failure:
-            failures.setdefault(outcome.failure, []).append(outcome)
+            failures.setdefault(outcome.result.missing or outcome.failure, []).append(outcome)
         elif not all(os.path.isdir(path) and os.listdir(path) for path in outcome.journals):
-            failures.setdefault("left no journal", []).append(outcome)
-    gaps = [*unlisted, *(f"{_named(failed)} {failure}" for failure, failed in failures.items())]
+            failures.setdefault(_NO_JOURNAL, []).append(outcome._replace(failure=_NO_JOURNAL))
+    gaps = [*unlisted, *(f"{_named(failed)} {failed[0].failure}" for failed in failures.values())]
     report.gaps += gaps
     report.skipped = [optional.sentence(*group) for group in skipped.items()]
     report.notes += _late_touches(outcomes, settings)

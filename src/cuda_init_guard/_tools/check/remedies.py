@@ -11,7 +11,7 @@ from cuda_init_guard._model.touch import CACHES_COUNT, POISONS_FORK, STARTS_DRIV
 from cuda_init_guard._policy.verdict import judge
 from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.hazard import when_in_words
-from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings import SWITCH, Settings, variable
 from cuda_init_guard._system.frames import LIBRARY, package_of
 from cuda_init_guard._tools.check.evidence import read, read_journals
 from cuda_init_guard._tools.check.jobs import Outcome
@@ -44,12 +44,16 @@ def _harms(outcomes: Sequence[Outcome]) -> set[tuple[int, str]]:
     }
 
 
-def _candidates(errors: list[Finding], own: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _candidates(
+    errors: list[Finding], own: Sequence[str], shielded: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """(the action in words, the change to a job)."""
     sites = [site for finding in errors for site in finding.chain]
     opt_outs = [
         _OPT_OUTS[name] for name in _OPT_OUTS if name in (package_of(s.module) for s in sites)
     ]
+    if not shielded:
+        yield f"run with {SWITCH}=shield", {"variables": {variable("shield"): "1"}}
     for name, value in (_NVML_CHECK, *opt_outs):
         yield f"set {name}={value}", {"variables": {name: value}}
     # A culprit may be needed by a package that is itself optional, so every hop is a candidate.
@@ -75,7 +79,7 @@ def suggest(
         report.notes.append("No remedy was tried: no finished import has an error to cure.")
         return
     errors, harms = _errors(judge(read(troubled), settings)), _harms(troubled)
-    for action, change in _candidates(errors, troubled[0].job.packages):
+    for action, change in _candidates(errors, troubled[0].job.packages, settings.shield):
         trials = runner.run([outcome.job._replace(**change) for outcome in troubled])
         trial = judge(read(trials), settings)
         left = len(_errors(trial))
@@ -97,6 +101,7 @@ def _reproducer(outcome: Outcome, report: Report, settings: Settings) -> str:
         for name in ("until", "simulate-gpus", "simulate-capability")
         if name in settings.given
     ]
+    flags += [f"--{name}" for name in ("shield", "precise") if settings.given.get(name)]
     job = outcome.job
     target = shlex.quote(job.module) if job.module else f"-c {shlex.quote(job.code)}"
     first = errors[0]

@@ -11,7 +11,7 @@ from cuda_init_guard._system import copies, platform
 from cuda_init_guard._system.machine import machine_gpus
 from cuda_init_guard._tools.check.jobs import OUTPUT, PID, REQUESTS, send
 
-_NOT_INITIALIZED = 3
+_SUCCESS, _NOT_INITIALIZED = 0, 3
 
 
 def faithful_fork(session: Session) -> copies.Fork | None:
@@ -30,7 +30,9 @@ def _cuda_works(session: Session) -> bool:
     """Asks as a program would, and unwatched. Having no GPU is no sign of the copy."""
     session.close()
     with suppress(OSError):
-        if ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuInit(0) == _NOT_INITIALIZED:
+        status = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuInit(0)
+        # A real card may have no device file that gives it away.
+        if status == _NOT_INITIALIZED or (status == _SUCCESS and machine_gpus() != "simulated"):
             return False
     try:
         if cuda := sys.modules.get("torch.cuda"):
