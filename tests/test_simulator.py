@@ -70,7 +70,12 @@ def test_concurrent_first_uses_build_it_safely_in_any_folder(project):
 
 @pytest.mark.parametrize(
     ("variables", "words"),
-    [({"PATH": "/nowhere", "CC": ""}, "needs a C compiler"), ({"CC": "false"}, "could not build")],
+    [
+        ({"PATH": "/nowhere", "CC": ""}, "needs a C compiler"),
+        ({"CC": "false"}, "could not build"),
+        ({"CC": "true"}, "could not build"),
+        ({"CC": "'cc"}, "cannot read CC"),
+    ],
 )
 def test_without_a_compiler(project, variables, words):
     variables = variables | {"XDG_CACHE_HOME": str(project.folder)}
@@ -78,26 +83,46 @@ def test_without_a_compiler(project, variables, words):
     assert (result.status, words in result.err) == (2, True)
 
 
-@pytest.mark.cuda_build
-@pytest.mark.parametrize("environment", ["torch23", "torch214"])
-def test_torch_starts_up_but_never_gets_a_computed_number(project, environment):
-    project.use(environment).modules(
-        main="""
-        import torch
-        card = torch.cuda.get_device_properties(3)
-        print(torch.cuda.device_count(), card.major, card.minor, card.multi_processor_count)
-        torch.cuda.set_device(2)
-        x = torch.tensor([1.0, 2.0], device="cuda")
-        print(x.device, torch.cuda.Stream().device)
-        for work in ("x + 1", "x.sum()", "x.cumsum(0)", "x.sort()[0]", "torch.randn_like(x)", "x"):
-            try:
-                print(eval(work).tolist())
-            except RuntimeError as error:
-                print("cuda-init-guard's simulated GPUs" in str(error))
-        """
-    )
-    result = project.run(*SIMULATED, "--simulate-capability", "8.6")
-    assert result.out == "4 8 6 132\ncuda:2 cuda:2\n" + "True\n" * 6
+def build_in(project, cache, **options):
+    """Checks a module that starts the driver, so that status 1 means a simulator that works."""
+    project.modules(backend=f"{CU_INIT}\nassert ctypes.CDLL('libnvidia-ml.so.1').nvmlInit() == 0")
+    variables = {"XDG_CACHE_HOME": str(cache)}
+    return project.guard("check", "backend", *SIMULATED, env=variables, **options)
+
+
+def test_a_library_that_is_damaged_or_open_to_others_is_built_again(project):
+    cache = project.folder / "cache"
+    assert build_in(project, cache, umask=0).status == 1
+    assert [path for path in (cache, *cache.rglob("*")) if path.stat().st_mode & 0o022] == []
+    driver, nvml = sorted(cache.rglob("*.so.1"))
+    sizes = driver.stat().st_size, nvml.stat().st_size
+    driver.write_bytes(driver.read_bytes()[:5000])
+    for spoil in (
+        lambda: nvml.write_bytes(b""),
+        lambda: nvml.write_bytes(nvml.read_bytes() + b"mark"),
+        lambda: nvml.chmod(0o777),
+    ):
+        spoil()
+        assert build_in(project, cache).status == 1
+        assert (driver.stat().st_size, nvml.stat().st_size) == sizes
+        assert nvml.stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize("place", ["parent", "parent/cache", "parent/cache/cuda-init-guard"])
+@pytest.mark.parametrize(
+    ("mode", "owner", "group"), [(0o777, -1, -1), (0o755, 65534, -1), (0o775, -1, 65534)]
+)
+def test_a_folder_that_another_user_can_change_is_refused(project, place, mode, owner, group):
+    if max(owner, group) > 0 and os.geteuid():
+        pytest.skip("only root can give a folder away")
+    (project.folder / "parent/cache/cuda-init-guard").mkdir(parents=True)
+    (project.folder / "link").symlink_to("parent/cache")
+    (project.folder / place).chmod(mode)
+    os.chown(project.folder / place, owner, group)
+    result = build_in(project, project.folder / "link")
+    assert result.status == 2
+    assert f"{project.folder / place}, which another user can change" in result.err
+    assert list(project.folder.rglob("*.so.1")) == []
 
 
 @pytest.mark.cuda_build

@@ -1,5 +1,6 @@
 """Compiles the stand-in libraries into the user's cache, and makes processes load them."""
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -8,20 +9,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._system.machine import CARDS_VARIABLE
 
 _SOURCES = Path(__file__).with_name("c")
-# Library -> its C files, and the names that it exports although it does not support them.
-# Extensions link to those names, and would otherwise fail to load.
+# Library -> its files. A .names file lists what it exports although it does not support it:
+# extensions link to those names, and would otherwise fail to load.
 _LIBRARIES = {
-    "libcuda.so.1": (("driver.c", "runtime.c"), "driver.names"),
-    "libnvidia-ml.so.1": (("nvml.c",), "nvml.names"),
+    "libcuda.so.1": "cards.c driver.c devices.c memory.c streams.c errors.c unsupported.c "
+    "witness.c rescue.c driver.names runtime.names",
+    "libnvidia-ml.so.1": "cards.c nvml.c nvml.names",
 }
-_FLAGS = ("-shared", "-fPIC", "-O1", "-pthread", "-Wl,-Bsymbolic")
+_FLAGS = ("-shared", "-fPIC", "-std=gnu11", "-O1", "-pthread", "-Wl,-Bsymbolic")
 
 
 def variables(cards: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -39,39 +41,46 @@ def load() -> None:
     """Does for a running process what LD_PRELOAD does for a new one."""
     import ctypes
 
-    for name in _LIBRARIES:
-        ctypes.CDLL(str(_built() / name), ctypes.RTLD_GLOBAL)
+    folder = _built()
+    try:
+        for name in _LIBRARIES:
+            ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise SetupError(f"cannot load the simulated GPUs: {error}") from None
 
 
 def _built() -> Path:
     if not sys.platform.startswith("linux"):
         raise SetupError("simulate-gpus works on Linux only")
+    from cuda_init_guard._simulate import cache
+
     digest = hashlib.sha256(repr((_FLAGS, platform.machine(), platform.libc_ver())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
-    folder = cache / "cuda-init-guard" / f"simulator-{digest.hexdigest()[:16]}"
-    if ":" in str(folder):
-        raise SetupError(
-            f"the loader cannot use {folder}: set XDG_CACHE_HOME to a path with no ':'"
-        )
     try:
-        if not _complete(folder):
-            _build(folder)
+        folder = cache.folder(f"simulator-{digest.hexdigest()[:16]}")
+        for name in _LIBRARIES:
+            if not cache.is_intact(folder / name):
+                # A library appears by an atomic rename, so concurrent builds need no lock.
+                with tempfile.TemporaryDirectory(dir=folder) as work:
+                    cache.seal(library := _compile(name, Path(work)))
+                    library.replace(folder / name)
+            # Linkers, Triton's among them, look for the name without a version.
+            with contextlib.suppress(FileExistsError):
+                if not (link := folder / name.removesuffix(".1")).is_symlink():
+                    link.symlink_to(name)
     except OSError as error:
         raise SetupError(
-            f"cannot build the simulated GPUs in {folder.parent}: {error}. "
-            "Set XDG_CACHE_HOME to a writable folder."
+            f"cannot build the simulated GPUs: {error}. Set XDG_CACHE_HOME to a writable folder."
         ) from None
     return folder
 
 
-def _complete(folder: Path) -> bool:
-    return all((folder / name).exists() for name in _LIBRARIES)
-
-
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise SetupError(f"simulate-gpus cannot read CC: {error}") from None
     for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             return command
@@ -79,36 +88,31 @@ def _compiler() -> list[str]:
     raise SetupError(f"simulate-gpus needs a C compiler, and {missing}. Install one, or set CC.")
 
 
-def _build(folder: Path) -> None:
-    """Each file appears by an atomic rename, so concurrent builds need no lock."""
+def _compile(name: str, work: Path) -> Path:
     compiler = _compiler()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as work:
-        for name, (sources, unsupported) in _LIBRARIES.items():
-            stubs, library = Path(work, "stubs.c"), Path(work, name)
-            stubs.write_text(_stubs((_SOURCES / unsupported).read_text().split()))
-            files = [stubs, *(_SOURCES / source for source in sources)]
-            done = subprocess.run(
-                [*compiler, *_FLAGS, f"-Wl,-soname,{name}", "-o", library, *files, "-ldl"],
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-            if done.returncode:
-                raise SetupError(
-                    f"the C compiler {compiler[0]} could not build the simulated GPUs: "
-                    f"{done.stderr[-2000:]}"
-                )
-            # Linkers, Triton's among them, look for the name without a version.
-            link = Path(work, name.removesuffix(".1"))
-            link.symlink_to(name)
-            link.replace(folder / link.name)
-            library.replace(folder / name)
+    sources = [_SOURCES / source for source in _LIBRARIES[name].split()]
+    stubs, library = work / "stubs.c", work / name
+    stubs.write_text(_stubs(source for source in sources if source.suffix == ".names"))
+    files = [stubs, *(source for source in sources if source.suffix == ".c")]
+    done = subprocess.run(
+        [*compiler, *_FLAGS, f"-Wl,-soname,{name}", "-o", library, *files, "-ldl"],
+        env=os.environ | {"TMPDIR": str(work)},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode or not library.exists():
+        raise SetupError(
+            f"the C compiler {compiler[0]} could not build the simulated GPUs: "
+            f"{done.stderr[-2000:]}"
+        )
+    return library
 
 
-def _stubs(names: list[str]) -> str:
+def _stubs(lists: Iterable[Path]) -> str:
     """Weak symbols, so that a real definition wins."""
-    return "int simulated_unsupported(void);\n" + (
-        "static int refuse(void) { return simulated_unsupported(); }\n"
-        + "".join(f'int {name}(void) __attribute__((weak, alias("refuse")));\n' for name in names)
+    return "int simulated_unsupported(const char *call);\n" + "".join(
+        f'__attribute__((weak)) int {name}(void) {{ return simulated_unsupported("{name}"); }}\n'
+        for names in lists
+        for name in names.read_text().split()
     )

@@ -1,17 +1,18 @@
-/* Stand-in for libcuda.so.1: it freezes the device list at cuInit and refuses a forked child. */
+/* Starts the driver and opens contexts. The device list freezes at the start, and a forked child
+   is refused from then on. Every entry point passes enter_driver() or enter_runtime(). */
+#include "simulator.h"
 #include "cards.h"
-#include "driver.h"
-#include <dlfcn.h>
-#include <pthread.h>
-#include <unistd.h>
+#include <stdatomic.h>
 
-#define ALSO_NAMED(name, function) __typeof__(function) name __attribute__((alias(#function)))
-#define REQUIRE(call) do { int code = (call); if (code) return code; } while (0)
-
-static pid_t started_by;
+static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic int tried, running, forked;
+_Atomic int runtime_failure;
 static int visible[MAX_CARDS], visible_count;
-static char context_active[MAX_CARDS]; /* A context handle is the address of its flag. */
-static __thread char *current_context;
+
+/* A context's handle is the address of its entry. */
+static struct context { _Atomic int open, users, kept_by_runtime; } contexts[MAX_CARDS];
+static __thread struct context *current, *pushed[32];
+static __thread unsigned depth;
 
 static int card_with_uuid_prefix(const char *prefix) {
     int found = -1;
@@ -42,6 +43,7 @@ static void freeze_device_list(void) {
     int order[MAX_CARDS];
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     order_cards(order);
+    visible_count = 0;
     if (!list) {
         memcpy(visible, order, card_count * sizeof *order);
         visible_count = card_count;
@@ -62,123 +64,133 @@ static void freeze_device_list(void) {
     free(copy);
 }
 
-static void start(void) { freeze_device_list(); started_by = getpid(); }
-static int state(void) { return started_by != getpid() ? NOT_INITIALIZED : visible_count ? OK : NO_DEVICE; }
-
-static int check(const void *result, int device) {
-    REQUIRE(state());
-    if (!result) return INVALID_VALUE;
-    return device < 0 || device >= visible_count ? INVALID_DEVICE : OK;
+static void mark_child(void) {
+    start_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    forked |= running;
+    tried = running = 0;
+    memset(contexts, 0, sizeof contexts);
 }
 
-int cuInit(unsigned flags) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (flags) return INVALID_VALUE;
-    pthread_once(&once, start);
-    return state();
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, mark_child); }
+
+int visible_cards(void) { return visible_count; }
+int physical_card(int card) { return visible[card]; }
+int current_card(void) { return current ? (int)(current - contexts) : 0; }
+int check_card(int card) { return card < 0 || card >= visible_count ? INVALID_DEVICE : OK; }
+
+static int use(const char *call, int card) {
+    if (forked) witness_refusal(call);
+    else if (watching_uses && tried) witness("use", call, running ? card : -1);
+    return running ? OK : NOT_INITIALIZED;
 }
 
-int cuDriverGetVersion(int *version) { if (!version) return INVALID_VALUE; *version = CUDA_VERSION; return OK; }
-int cuDeviceGetCount(int *count) { REQUIRE(check(count, 0)); *count = visible_count; return OK; }
-int cuDeviceGet(int *handle, int device) { REQUIRE(check(handle, device)); *handle = device; return OK; }
-int cuDeviceGetUuid(unsigned char *uuid, int device) { REQUIRE(check(uuid, device)); card_uuid(visible[device], uuid); return OK; }
-int cuDeviceTotalMem_v2(size_t *bytes, int device) { REQUIRE(check(bytes, device)); *bytes = CARD_MEMORY; return OK; }
-ALSO_NAMED(cuDeviceGetUuid_v2, cuDeviceGetUuid);
-ALSO_NAMED(cuDeviceTotalMem, cuDeviceTotalMem_v2);
+/* A start that found no card leaves the driver unstarted, and the next one tries again. */
+static int start(const char *call) {
+    if (running || forked) return use(call, current_card());
+    pthread_mutex_lock(&start_lock);
+    int first = !tried;
+    if (!running) freeze_device_list();
+    running = visible_count > 0;
+    tried = 1;
+    pthread_mutex_unlock(&start_lock);
+    if (first) witness("start", call, -1);
+    else use(call, -1);
+    return running ? OK : NO_DEVICE;
+}
 
-int cuDeviceGetName(char *name, int size, int device) {
-    REQUIRE(check(name, device));
-    if (size <= 0) return INVALID_VALUE;
-    card_name(visible[device], name, size);
+static struct context *open_context(const char *call, int card) {
+    struct context *context = &contexts[card];
+    if (!context->open && !atomic_exchange(&context->open, 1))
+        witness("context", call, card);
+    return context;
+}
+
+static struct context *runtime_context(const char *call, int card) {
+    contexts[card].kept_by_runtime = 1;
+    return open_context(call, card);
+}
+
+int enter_driver(const char *call, enum need need) {
+    int code = use(call, current ? current_card() : -1);
+    if (code || need == STARTED) return code;
+    return !current || !current->open ? INVALID_CONTEXT : need == RESULTS ? check_results() : OK;
+}
+
+/* The runtime starts the driver and opens a context by itself, and keeps its first failure. */
+int enter_runtime(const char *call, enum need need) {
+    if (runtime_failure) return use(call, -1), runtime_failure;
+    int code = start(call);
+    if (code == NO_DEVICE) runtime_failure = code;
+    if (code || need == STARTED) return code;
+    current = runtime_context(call, current_card());
+    return need == RESULTS ? check_results() : OK;
+}
+
+int cuInit(unsigned flags) { return flags ? INVALID_VALUE : start("cuInit"); }
+int cuDriverGetVersion(int *version) { return GIVE(version, CUDA_VERSION); }
+ALSO_NAMED(cudaDriverGetVersion, cuDriverGetVersion)
+
+static int retain(struct context **handle, int card) {
+    if (!handle) return INVALID_VALUE;
+    contexts[card].users++;
+    return GIVE(handle, open_context("cuDevicePrimaryCtxRetain", card));
+}
+
+static int release(struct context *context) {
+    if (!context->users) return INVALID_CONTEXT;
+    if (!--context->users && !context->kept_by_runtime) context->open = 0;
     return OK;
 }
 
-int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    REQUIRE(check(value, device));
-    const int card = visible[device], known[][2] = {
-        {1, 1024}, {2, 1024}, {3, 1024}, {4, 64},          /* threads in a block */
-        {5, 2147483647}, {6, 65535}, {7, 65535},           /* blocks in a grid */
-        {8, 49152}, {81, 233472}, {97, 232448},            /* shared memory */
-        {12, 65536}, {82, 65536},                          /* registers */
-        {10, 32}, {16, 132}, {39, 2048},                   /* warp size, multiprocessors, their threads */
-        {13, 1980000}, {36, 2619000},                      /* clocks */
-        {37, 5120}, {38, 52428800}, {41, 1},               /* bus width, L2 cache, unified addressing */
-        {18, 0}, {20, 0},                                  /* integrated, compute mode */
-        {33, card + 1}, {34, 0}, {50, 0},                  /* PCI address */
-        {75, cards[card].major}, {76, cards[card].minor},
-    };
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
-        if (known[i][0] == attribute) { *value = known[i][1]; return OK; }
-    return UNSUPPORTED;
+static int check_context(const struct context *context) {
+    return context >= contexts && context < contexts + visible_count ? OK : INVALID_CONTEXT;
 }
 
-int cuDeviceComputeCapability(int *major, int *minor, int device) {
-    REQUIRE(cuDeviceGetAttribute(major, 75, device));
-    return cuDeviceGetAttribute(minor, 76, device);
+static int set_current(struct context *context) { current = context; return OK; }
+
+static int push(struct context *context) {
+    if (depth == LENGTH(pushed)) return OUT_OF_MEMORY;
+    pushed[depth++] = current;
+    return set_current(context);
 }
 
-int cuDevicePrimaryCtxRetain(void **context, int device) {
-    REQUIRE(check(context, device));
-    context_active[device] = 1;
-    *context = &context_active[device];
-    return OK;
+static int pop(struct context **handle) {
+    if (!current) return INVALID_CONTEXT;
+    if (handle) *handle = current;
+    return set_current(depth ? pushed[--depth] : NULL);
 }
 
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
-    REQUIRE(check(active, device));
-    if (flags) *flags = 0;
-    *active = context_active[device];
-    return OK;
+static int card_of(int *card, const struct context *context) {
+    return check_context(context) ?: GIVE(card, (int)(context - contexts));
 }
 
-int cuDevicePrimaryCtxRelease(int device) { return check(&device, device); }
-ALSO_NAMED(cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRelease);
-int cuCtxSetCurrent(void *context) { REQUIRE(state()); current_context = context; return OK; }
-int cuCtxGetCurrent(void **context) { REQUIRE(check(context, 0)); *context = current_context; return OK; }
+DRIVER(cuDevicePrimaryCtxRetain, STARTED, (struct context **handle, int card), check_card(card) ?: retain(handle, card))
+DRIVER(cuDevicePrimaryCtxRelease, STARTED, (int card), check_card(card) ?: release(&contexts[card]))
+DRIVER(cuDevicePrimaryCtxSetFlags, STARTED, (int card), check_card(card))
+DRIVER(cuDevicePrimaryCtxGetState, STARTED, (int card, unsigned *flags, int *open),
+       check_card(card) ?: GIVE(flags, 0) ?: GIVE(open, contexts[card].open))
+DRIVER(cuCtxGetCurrent, STARTED, (struct context **handle), GIVE(handle, current))
+DRIVER(cuCtxSetCurrent, STARTED, (struct context *context), (context ? check_context(context) : OK) ?: set_current(context))
+DRIVER(cuCtxPushCurrent, STARTED, (struct context *context), check_context(context) ?: push(context))
+DRIVER(cuCtxPopCurrent, STARTED, (struct context **handle), pop(handle))
+DRIVER(cuCtxGetDevice, STARTED, (int *card), card_of(card, current))
+DRIVER(cuCtxGetDevice_v2, STARTED, (int *card, struct context *context), card_of(card, context ?: current))
+DRIVER(cuCtxGetApiVersion, STARTED, (struct context *context, unsigned *version), check_context(context ?: current) ?: GIVE(version, 3020))
+ALSO_NAMED(cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRelease)
+ALSO_NAMED(cuDevicePrimaryCtxSetFlags_v2, cuDevicePrimaryCtxSetFlags)
+ALSO_NAMED(cuCtxPushCurrent_v2, cuCtxPushCurrent)
+ALSO_NAMED(cuCtxPopCurrent_v2, cuCtxPopCurrent)
 
-int cuCtxGetDevice(int *device) {
-    REQUIRE(check(device, 0));
-    if (!current_context) return 201; /* CUDA_ERROR_INVALID_CONTEXT */
-    *device = (int)(current_context - context_active);
-    return OK;
-}
+RUNTIME(cudaGetDevice, STARTED, (int *card), GIVE(card, current_card()))
+RUNTIME(cudaSetDevice, STARTED, (int card), check_card(card) ?: set_current(runtime_context("cudaSetDevice", card)))
+RUNTIME(cudaSetDeviceFlags, STARTED, (void), OK)
 
-static int describe(int code, const char **result, int column) {
-    static const struct { int code; const char *words[2]; } errors[] = {
-        {OK, {"CUDA_SUCCESS", "no error"}},
-        {INVALID_VALUE, {"CUDA_ERROR_INVALID_VALUE", "invalid argument"}},
-        {OUT_OF_MEMORY, {"CUDA_ERROR_OUT_OF_MEMORY", "out of memory"}},
-        {NOT_INITIALIZED, {"CUDA_ERROR_NOT_INITIALIZED", "initialization error"}},
-        {NO_DEVICE, {"CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"}},
-        {INVALID_DEVICE, {"CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"}},
-        {201, {"CUDA_ERROR_INVALID_CONTEXT", "invalid device context"}},
-    };
-    if (!result) return INVALID_VALUE;
-    /* Any other code comes from a real CUDA library that asked for more than this driver has. */
-    *result = column ? UNSUPPORTED_TEXT : "CUDA_ERROR_NOT_SUPPORTED";
-    for (size_t i = 0; i < sizeof errors / sizeof *errors; i++)
-        if (errors[i].code == code) *result = errors[i].words[column];
-    return OK;
-}
+/* For the Python side. */
 
-int cuGetErrorName(int code, const char **name) { return describe(code, name, 0); }
-int cuGetErrorString(int code, const char **text) { return describe(code, text, 1); }
+int simulated_started(void) { return tried; }
+int simulated_has_context(int card) { return !check_card(card) && contexts[card].open; }
 
-int simulated_unsupported(void) { REQUIRE(state()); return UNSUPPORTED; }
-
-int cuGetProcAddress(const char *name, void **function, int version, unsigned long long flags) {
-    return cuGetProcAddress_v2(name, function, version, flags, NULL);
-}
-
-int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, int *status) {
-    static void *self;
-    (void)flags;
-    if (!name || !function) return INVALID_VALUE;
-    if (!self) self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (!strcmp(name, "cuGetProcAddress") && version >= 12000) name = "cuGetProcAddress_v2";
-    /* From CUDA 13 on this name stands for a function with other arguments. */
-    *function = !strcmp(name, "cuCtxGetDevice") && version >= 13000 ? NULL : dlsym(self, name);
-    if (!*function) *function = (void *)simulated_unsupported;
-    if (status) *status = 0;
-    return OK;
+/* What the launch of a kernel would do, for an operator that is computed on the host. */
+int simulated_operator(const char *name, int card) {
+    return use(name, card) ?: check_card(card) ?: (runtime_context(name, card), check_results());
 }

@@ -1,6 +1,8 @@
 /* Stand-in for libnvidia-ml.so.1. Like the real one, it ignores CUDA_VISIBLE_DEVICES, lists the
    cards in bus order and never starts the CUDA driver. A handle is the card's index plus one. */
 #include "cards.h"
+#include <stdio.h>
+#include <string.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7 };
 
@@ -73,7 +75,7 @@ const char *nvmlErrorString(int code) {
     return code >= 0 && code <= TOO_SMALL && words[code] ? words[code] : UNSUPPORTED_TEXT;
 }
 
-int simulated_unsupported(void) { NEEDS(1); return UNSUPPORTED; }
+int simulated_unsupported(const char *call) { (void)call; NEEDS(1); return UNSUPPORTED; }
 
 ALSO_NAMED(nvmlInit, nvmlInit_v2);
 ALSO_NAMED(nvmlInitWithFlags, nvmlInit_v2);

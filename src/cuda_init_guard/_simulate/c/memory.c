@@ -1,0 +1,219 @@
+/* A card's memory is host memory, with a record of whose each block is. */
+#include "simulator.h"
+#include "cards.h"
+#include <search.h>
+#include <sys/mman.h>
+
+enum { PAGE = 2 << 20, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713 };
+enum type { UNKNOWN, PINNED, ON_CARD, MANAGED }; /* As enum cudaMemoryType. */
+
+struct block { char *start; size_t size; enum type type; int card, owned; };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static void *blocks;
+static _Atomic size_t used[MAX_CARDS], peak[MAX_CARDS];
+
+int any_card_memory(void) {
+    for (int card = 0; card < visible_cards(); card++)
+        if (used[card]) return 1;
+    return 0;
+}
+
+/* Blocks that overlap are equal, so any address inside one finds it. */
+static int compare(const void *left, const void *right) {
+    const struct block *one = left, *other = right;
+    return one->start + one->size <= other->start ? -1 : other->start + other->size <= one->start;
+}
+
+static int record(void *start, size_t size, enum type type, int card, int owned) {
+    struct block *block = malloc(sizeof *block), **kept;
+    if (!block) return OUT_OF_MEMORY;
+    *block = (struct block){start, size, type, card, owned};
+    pthread_mutex_lock(&lock);
+    kept = tsearch(block, &blocks, compare);
+    int code = !kept ? OUT_OF_MEMORY : *kept != block ? ALREADY_REGISTERED : OK;
+    if (!code && type != PINNED && (used[card] += size) > peak[card]) peak[card] = used[card];
+    pthread_mutex_unlock(&lock);
+    if (code) free(block);
+    return code;
+}
+
+static struct block find(const void *address) {
+    pthread_mutex_lock(&lock);
+    struct block **kept = tfind(&(struct block){.start = (char *)address, .size = 1}, &blocks, compare);
+    struct block block = kept ? **kept : (struct block){.card = -2};
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+static int forget(void *start, int owned) {
+    pthread_mutex_lock(&lock);
+    struct block **kept = tfind(&(struct block){.start = start, .size = 1}, &blocks, compare);
+    struct block *block = kept && (*kept)->start == start && (*kept)->owned == owned ? *kept : NULL;
+    if (block) tdelete(block, &blocks, compare);
+    if (block && block->type != PINNED) used[block->card] -= block->size;
+    pthread_mutex_unlock(&lock);
+    int code = block ? OK : INVALID_VALUE;
+    free(block);
+    return code;
+}
+
+static void *reserve(void *place, size_t size, int protection) {
+    void *start = mmap(place, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (place ? MAP_FIXED : 0), -1, 0);
+    return start == MAP_FAILED ? NULL : start;
+}
+
+static int fits(size_t size, int card) { return size <= CARD_MEMORY - used[card]; }
+
+/* The host pays for a page only when it is written, so a card can be larger than the host. */
+static int allocate(void **result, size_t size, enum type type) {
+    if (!result || !size) return GIVE(result, NULL);
+    void *start = type == PINNED || fits(size, current_card()) ? reserve(NULL, size, PROT_READ | PROT_WRITE) : NULL;
+    return !start ? OUT_OF_MEMORY : record(start, size, type, current_card(), 1) ?: GIVE(result, start);
+}
+
+static int release(void *start) {
+    size_t size = find(start).size;
+    return !start ? OK : forget(start, 1) ?: (munmap(start, size), OK);
+}
+
+static int room(size_t *available, size_t *total) {
+    if (available) *available = CARD_MEMORY - used[current_card()];
+    if (total) *total = CARD_MEMORY;
+    return OK;
+}
+
+static int check_range(const void *start, size_t size) {
+    struct block block = find(start);
+    return size && (!start || (block.owned && size > (size_t)(block.start + block.size - (char *)start))) ? INVALID_VALUE : OK;
+}
+
+static int copy(void *to, const void *from, size_t size) {
+    return check_range(to, size) ?: check_range(from, size) ?: (memmove(to, from, size), OK);
+}
+
+static int fill(void *to, int byte, size_t size) { return check_range(to, size) ?: (memset(to, byte, size), OK); }
+
+static int fill_words(unsigned *to, unsigned word, size_t count) {
+    if (check_range(to, count * sizeof word)) return INVALID_VALUE;
+    while (count--) *to++ = word;
+    return OK;
+}
+
+struct attributes { int type, card; void *on_card, *on_host; };
+
+static int attributes_of(struct attributes *result, void *address) {
+    struct block block = find(address);
+    return GIVE(result, ((struct attributes){block.type, block.card, block.type ? address : NULL, block.type == ON_CARD ? NULL : address}));
+}
+
+static int attribute_of(void *result, int attribute, void *address) {
+    struct block block = find(address);
+    if (!block.type) return INVALID_VALUE;
+    switch (attribute) {
+    case 2: return GIVE((int *)result, block.type == PINNED ? PINNED : ON_CARD);
+    case 3: case 4: return GIVE((void **)result, address);
+    case 8: return GIVE((int *)result, block.type == MANAGED);
+    case 9: return GIVE((int *)result, block.card);
+    default: return refuse("cuPointerGetAttribute");
+    }
+}
+
+static int range_of(void **start, size_t *size, void *address) {
+    struct block block = find(address);
+    if (start) *start = block.start;
+    if (size) *size = block.size;
+    return block.type ? OK : NOT_FOUND;
+}
+
+DRIVER(cuMemAlloc, CONTEXT, (void **result, size_t size), size ? allocate(result, size, ON_CARD) : INVALID_VALUE)
+DRIVER(cuMemAllocManaged, CONTEXT, (void **result, size_t size), allocate(result, size, MANAGED))
+DRIVER(cuMemAllocHost, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
+DRIVER(cuMemHostAlloc, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
+DRIVER(cuMemFree, STARTED, (void *start), release(start))
+DRIVER(cuMemFreeHost, STARTED, (void *start), release(start))
+DRIVER(cuMemGetInfo, CONTEXT, (size_t *available, size_t *total), room(available, total))
+DRIVER(cuMemGetAddressRange, CONTEXT, (void **start, size_t *size, void *address), range_of(start, size, address))
+DRIVER(cuPointerGetAttribute, STARTED, (void *result, int attribute, void *address), attribute_of(result, attribute, address))
+ALSO_NAMED(cuMemAlloc_v2, cuMemAlloc) ALSO_NAMED(cuMemAllocHost_v2, cuMemAllocHost) ALSO_NAMED(cuMemFree_v2, cuMemFree)
+ALSO_NAMED(cuMemGetInfo_v2, cuMemGetInfo) ALSO_NAMED(cuMemGetAddressRange_v2, cuMemGetAddressRange)
+
+RUNTIME(cudaMalloc, CONTEXT, (void **result, size_t size), allocate(result, size, ON_CARD))
+RUNTIME(cudaMallocAsync, CONTEXT, (void **result, size_t size), allocate(result, size, ON_CARD))
+RUNTIME(cudaMallocManaged, CONTEXT, (void **result, size_t size), allocate(result, size, MANAGED))
+RUNTIME(cudaMallocHost, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
+RUNTIME(cudaHostAlloc, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
+RUNTIME(cudaHostRegister, CONTEXT, (void *start, size_t size), start && size ? record(start, size, PINNED, current_card(), 0) : INVALID_VALUE)
+RUNTIME(cudaHostUnregister, STARTED, (void *start), forget(start, 0) ? NOT_REGISTERED : OK)
+RUNTIME(cudaHostGetDevicePointer, CONTEXT, (void **result, void *address), find(address).type ? GIVE(result, address) : INVALID_VALUE)
+RUNTIME(cudaFree, start ? STARTED : CONTEXT, (void *start), release(start)) /* cudaFree(0) asks for a context. */
+RUNTIME(cudaFreeAsync, STARTED, (void *start), release(start))
+RUNTIME(cudaFreeHost, STARTED, (void *start), release(start))
+RUNTIME(cudaMemGetInfo, CONTEXT, (size_t *available, size_t *total), room(available, total))
+RUNTIME(cudaPointerGetAttributes, CONTEXT, (struct attributes *result, void *address), attributes_of(result, address))
+
+/* Every copy is done at once, so each has a twin for streams that is the same. */
+#define AND_ASYNC(API, name, parameters, work) API(name, RESULTS, parameters, work) API(name##Async, RESULTS, parameters, work)
+#define COPY(name) AND_ASYNC(DRIVER, name, (void *to, void *from, size_t size), copy(to, from, size))
+#define COPY_V2(name) COPY(name) ALSO_NAMED(name##_v2, name) ALSO_NAMED(name##Async_v2, name##Async)
+COPY(cuMemcpy) COPY_V2(cuMemcpyHtoD) COPY_V2(cuMemcpyDtoH) COPY_V2(cuMemcpyDtoD)
+AND_ASYNC(DRIVER, cuMemsetD8, (void *to, unsigned char byte, size_t size), fill(to, byte, size))
+AND_ASYNC(DRIVER, cuMemsetD32, (unsigned *to, unsigned word, size_t count), fill_words(to, word, count))
+ALSO_NAMED(cuMemsetD8_v2, cuMemsetD8) ALSO_NAMED(cuMemsetD32_v2, cuMemsetD32)
+AND_ASYNC(RUNTIME, cudaMemcpy, (void *to, void *from, size_t size), copy(to, from, size))
+AND_ASYNC(RUNTIME, cudaMemcpyPeer, (void *to, int card, void *from, int other, size_t size),
+          check_card(card) ?: check_card(other) ?: copy(to, from, size))
+AND_ASYNC(RUNTIME, cudaMemset, (void *to, int byte, size_t size), fill(to, byte, size))
+
+/* Pools, for torch's cudaMallocAsync backend. A card has one, whose handle is its index plus one. */
+
+enum { THRESHOLD = 4, RESERVED_NOW, RESERVED_PEAK, USED_NOW, USED_PEAK };
+
+static int pool_figure(size_t card, int attribute, void *result) {
+    if (attribute < THRESHOLD) return GIVE((int *)result, 1);
+    return GIVE((size_t *)result, attribute == RESERVED_PEAK || attribute == USED_PEAK ? peak[card] : used[card]);
+}
+
+RUNTIME(cudaDeviceGetDefaultMemPool, STARTED, (size_t *pool, int card), check_card(card) ?: GIVE(pool, card + 1))
+RUNTIME(cudaMemPoolGetAttribute, STARTED, (size_t pool, int attribute, void *result), check_card(pool - 1) ?: pool_figure(pool - 1, attribute, result))
+RUNTIME(cudaMemPoolSetAttribute, STARTED, (size_t pool, int attribute),
+        check_card(pool - 1) ?: attribute == RESERVED_PEAK || attribute == USED_PEAK ? (peak[pool - 1] = used[pool - 1], OK) : OK)
+RUNTIME(cudaMemPoolSetAccess, STARTED, (void), OK)
+RUNTIME(cudaMemPoolTrimTo, STARTED, (void), OK)
+RUNTIME(cudaDeviceGetGraphMemAttribute, STARTED, (int card, int attribute, size_t *bytes), check_card(card) ?: GIVE(bytes, 0))
+RUNTIME(cudaDeviceSetGraphMemAttribute, STARTED, (int card), check_card(card))
+
+/* Virtual memory, for torch's expandable segments. The pages belong to the address, not to the
+   handle, so a handle can be mapped only once. */
+
+struct pages { int card, mapped; };
+struct page_properties { int type, handle_types, place, card; };
+
+static int create_pages(struct pages **result, size_t size, const struct page_properties *wanted) {
+    if (!result || !wanted || check_card(wanted->card)) return INVALID_VALUE;
+    if (!fits(size, wanted->card) || !(*result = malloc(sizeof **result))) return OUT_OF_MEMORY;
+    return GIVE(*result, ((struct pages){wanted->card, 0}));
+}
+
+static int map(void *start, size_t size, struct pages *pages) {
+    if (!start || !pages) return INVALID_VALUE;
+    if (pages->mapped++) return refuse("a second cuMemMap of one handle");
+    return mprotect(start, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : record(start, size, ON_CARD, pages->card, 0);
+}
+
+static int unmap(char *start, size_t size) {
+    for (size_t done = 0, step; done < size; done += step) {
+        step = find(start + done).size;
+        if (forget(start + done, 0)) return INVALID_VALUE;
+    }
+    return reserve(start, size, PROT_NONE) ? OK : INVALID_VALUE;
+}
+
+DRIVER(cuMemGetAllocationGranularity, STARTED, (size_t *bytes), GIVE(bytes, PAGE))
+DRIVER(cuMemAddressReserve, STARTED, (void **start, size_t size), GIVE(start, reserve(NULL, size, PROT_NONE)) ?: *start ? OK : OUT_OF_MEMORY)
+DRIVER(cuMemAddressFree, STARTED, (void *start, size_t size), munmap(start, size) ? INVALID_VALUE : OK)
+DRIVER(cuMemCreate, STARTED, (struct pages **result, size_t size, struct page_properties *wanted), create_pages(result, size, wanted))
+DRIVER(cuMemRelease, STARTED, (struct pages *pages), (free(pages), OK))
+DRIVER(cuMemMap, STARTED, (void *start, size_t size, size_t offset, struct pages *pages), offset ? INVALID_VALUE : map(start, size, pages))
+DRIVER(cuMemUnmap, STARTED, (char *start, size_t size), unmap(start, size))
+DRIVER(cuMemSetAccess, STARTED, (void), OK)

@@ -1,0 +1,81 @@
+"""What the stand-in driver sees, from any library, as it happens. c/witness.c is the other half."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+
+from cuda_init_guard._settings import CARDS_VARIABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+
+_DRIVER, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
+_MAX_CARDS = 64
+_libraries: dict[str, ctypes.PyDLL] = {}
+
+
+def library(name: str = _DRIVER) -> ctypes.PyDLL:
+    """A library that is already loaded. PyDLL keeps the GIL, so asking reorders no threads."""
+    if name not in _libraries:
+        _libraries[name] = ctypes.PyDLL(name, os.RTLD_NOLOAD | os.RTLD_LAZY)
+    return _libraries[name]
+
+
+def fault() -> str:
+    """Why this process does not have the simulated GPUs that it should; "" if it has them."""
+    wanted = os.environ.get(CARDS_VARIABLE, "")
+    for name in (_DRIVER, _NVML):
+        try:
+            cards = library(name).simulated_cards
+        except OSError:
+            return f"The simulated {name} is not loaded."
+        except AttributeError:
+            return f"Another {name} is loaded in place of the simulated one."
+        cards.restype = ctypes.c_char_p
+        if not wanted or cards() != os.fsencode(wanted):
+            return f"The simulated {name} was loaded with other cards than {wanted!r}."
+    if not library().simulated_find_python():
+        return "The simulated driver cannot call this Python, which hides its C API."
+    return ""
+
+
+def listen(callback: Callable[[str, str, int], object] | None) -> None:
+    """Has `callback(kind, call, card)` called inside each CUDA call that is one of these kinds:
+
+    start    the process's first cuInit, even if it finds no card
+    context  a primary context opens on `card`
+    refused  the process is a forked child of a started parent; once, until `watch_uses(True)`
+    limit    the simulator does not support `call`; once for each name
+    use      any other call after the start, while `watch_uses(True)`
+
+    A thread that runs none of the program's Python, such as autograd's, leaves its events for the
+    main thread, except for uses. What `callback` raises is raised once the CUDA call has returned.
+    """
+    if library().simulated_find_python():
+        listener = ctypes.py_object(callback) if callback else None
+        library().simulated_listen(listener, ctypes.py_object(_has_caller))
+
+
+def watch_uses(on: bool) -> None:
+    library().simulated_watch_uses(int(on))
+
+
+def started() -> bool:
+    """Whether this very process has called cuInit. In a forked child it is False again."""
+    return bool(library().simulated_started())
+
+
+def contexts() -> list[int]:
+    """The cards on which this process has a context, as indices in the visible list."""
+    return [card for card in range(_MAX_CARDS) if library().simulated_has_context(card)]
+
+
+def _has_caller() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame is not None
