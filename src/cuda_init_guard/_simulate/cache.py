@@ -7,7 +7,7 @@ import pwd
 import stat
 from pathlib import Path
 
-from cuda_init_guard._settings import SetupError
+from cuda_init_guard._base import SetupError
 
 _ADVICE = "Set XDG_CACHE_HOME to a folder of your own."
 _SEAL_SIZE = hashlib.sha256().digest_size

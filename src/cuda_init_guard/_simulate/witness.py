@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 
-from cuda_init_guard._settings import CARDS_VARIABLE
+from cuda_init_guard._system.machine import CARDS_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import os
 
-CARDS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # _simulate/c/cards.h reads it too.
+CARDS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # _simulate/c/cards.c reads it too.
 _DRIVER_FILES = ("/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
 
 

@@ -68,5 +68,9 @@ const char *cudaGetErrorName(int code) { return row_of(code) < 0 ? "unrecognized
 int cudaPeekAtLastError(void) { return runtime_failure ?: last_error; }
 int cudaGetLastError(void) { int code = cudaPeekAtLastError(); last_error = OK; return code; }
 
+/* torch asks for the driver's log, to add to its errors. This driver writes none. */
+int cuLogsRegisterCallback(void *callback, void *data, void **handle) { return handle ? GIVE(handle, callback) : OK; }
+int cuLogsUnregisterCallback(void) { return OK; }
+
 /* For the Python side. */
 int simulated_limit(const char *what) { return refuse(what); }
