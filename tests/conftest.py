@@ -1,13 +1,23 @@
+import sys
+
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import HAS_GPU, Project  # noqa: E402
+from support import HAS_GPU, TESTS, Project  # noqa: E402
 
 
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def loopback_only(project):
+    prefix = "unshare", "-rn", sys.executable, TESTS / "programs/loopback_only.py"
+    if (trial := project.call(*prefix, "true")).status:
+        pytest.skip(f"no network namespace can keep this launcher to loopback: {trial.err}")
+    return prefix
 
 
 def pytest_runtest_setup(item):

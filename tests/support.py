@@ -38,6 +38,15 @@ def simulator_variables(cards):
     return build.variables(cards, os.environ)
 
 
+def unannounced_driver(project, cards="9.0,9.0,9.0,9.0"):
+    """The simulated driver, which the guard takes for a real one and so can only ask."""
+    library, source = project.folder / "unannounced.so", TESTS / "programs/unannounced.c"
+    built = project.call("cc", "-shared", "-fPIC", f'-DCARDS="{cards}"', f"-o{library}", source)
+    assert built.status == 0
+    path = simulator_variables(cards)["LD_LIBRARY_PATH"]
+    return {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path}
+
+
 def with_one_card_nvml(project, cards, *, mig):
     """The simulated driver, beside an NVML that disagrees with it."""
     source = TESTS / "programs/one_card_nvml.c"

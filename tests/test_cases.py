@@ -30,8 +30,6 @@ def test_case(project, name):
     assert case["unguarded"] in result.out + result.err
     expected = project.marked() + [f"{r} {file}:{n}" for r, file, n in case.get("outside", ())]
     found = result.sites()
-    if case.get("precision") == "file":
-        expected, found = ([site.partition(":")[0] for site in s] for s in (expected, found))
     assert found == sorted(expected)
     assert result.sites("trigger") == project.marked("trigger")
     assert result.status == (unguarded.status or int(bool(expected)))

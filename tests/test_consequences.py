@@ -154,7 +154,7 @@ def test_a_fork_after_a_start_that_torch_never_saw(project):
         main="import os, torch, backend\nif not os.fork(): torch.cuda.init()\nos.wait()",
     )
     result = project.run(*SIMULATED)
-    assert result.sites() == ["early-init backend.py:0", "fork-after-init backend.py:0"]
+    assert result.sites() == ["early-init backend.py:1", "fork-after-init backend.py:1"]
     assert result.sites("trigger") == ["fork-after-init main.py:2"]
     assert "CUDA driver initialization failed" in result.err
 
@@ -165,7 +165,7 @@ def test_a_list_that_changes_after_a_start_that_torch_never_saw(project):
         main=f"import os, torch\n{CU_INIT}\n{narrow}\ntorch.cuda.init()"
     )
     result = project.run(*SIMULATED)
-    assert result.sites() == ["stale-visible-devices main.py:0"]
+    assert result.sites() == ["stale-visible-devices main.py:2"]
     assert result.sites("trigger") == ["stale-visible-devices main.py:3"]
 
 

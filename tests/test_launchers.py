@@ -4,7 +4,6 @@ import http.client
 import signal
 import socket
 import subprocess
-import sys
 
 import pytest
 
@@ -17,14 +16,6 @@ PROBE = "import torch\nFAST = torch.cuda.is_available()  # culprit: early-init"
 @pytest.fixture(autouse=True)
 def _environment(project):
     project.use("torch214")
-
-
-@pytest.fixture
-def loopback_only(project):
-    prefix = "unshare", "-rn", sys.executable, TESTS / "programs/loopback_only.py"
-    if (trial := project.call(*prefix, "true")).status:
-        pytest.skip(f"no network namespace can keep this launcher to loopback: {trial.err}")
-    return prefix
 
 
 def test_torchrun(project, loopback_only):

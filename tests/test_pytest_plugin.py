@@ -23,9 +23,9 @@ def suite(project):
 @RUNNERS
 def test_a_touch_at_collection_fails_the_run_and_appears_once(suite, runner):
     result = suite.pytest(FLAG, ".", CARDS, *runner.split(), "--junitxml=junit.xml")
-    assert (result.status, result.sites()) == (1, ["early-init backend.py:0"])
+    assert (result.status, result.sites()) == (1, ["early-init backend.py:1"])
     assert len(result.findings[0]["processes"]) == (2 if "-n2" in runner else 1)
-    assert [result.place(s) for s in result.findings[0]["chain"]] == ["test_a.py:1", "backend.py:0"]
+    assert [result.place(s) for s in result.findings[0]["chain"]] == ["test_a.py:1", "backend.py:1"]
     assert result.out.count("before the first test") == 1
     assert "2 passed" in result.out
     junit = ElementTree.parse(suite.folder / "junit.xml").find("testsuite")
@@ -47,7 +47,7 @@ def test_collecting_alone_is_a_gate(suite):
 def test_it_is_armed_before_conftest(suite):
     suite.modules(conftest="import backend", test_a=PASSING)
     result = suite.pytest(FLAG, CARDS)
-    assert (result.status, result.sites()) == (1, ["early-init backend.py:0"])
+    assert (result.status, result.sites()) == (1, ["early-init backend.py:1"])
 
 
 def test_a_conftest_that_raises_loses_no_finding(suite):
@@ -72,13 +72,13 @@ def test_ways_to_switch_it_on(suite, way, runner):
         else:
             suite.modules(conftest=f"pytest_plugins = [{PLUGIN!r}]")
     result = suite.pytest(*arguments, *runner.split())
-    assert (result.status, result.sites()) == (1, ["early-init backend.py:0"])
+    assert (result.status, result.sites()) == (1, ["early-init backend.py:1"])
     assert "warning" not in result.out.lower()
 
 
 def test_naming_the_plugin_does_no_harm_with_autoload_on(suite):
     suite.modules(conftest=f"pytest_plugins = [{PLUGIN!r}]")
-    assert suite.pytest(FLAG, CARDS, "-p", PLUGIN).sites() == ["early-init backend.py:0"]
+    assert suite.pytest(FLAG, CARDS, "-p", PLUGIN).sites() == ["early-init backend.py:1"]
 
 
 def test_without_the_flag_nothing_changes(project):
@@ -117,14 +117,14 @@ def test_a_baseline_is_written_and_then_obeyed(suite, runner):
 def test_a_crashed_worker_loses_nothing(suite):
     suite.modules(test_a="import backend, os\ndef test_crash(): os.kill(os.getpid(), 9)")
     result = suite.pytest(FLAG, CARDS, "-n1", "--max-worker-restart=0")
-    assert result.sites() == ["early-init backend.py:0"]
+    assert result.sites() == ["early-init backend.py:1"]
 
 
 @pytest.mark.parametrize("runner", ["", "-n2"])
 def test_it_joins_a_surrounding_run(suite, runner):
     command = suite.interpreter, "-m", "pytest", FLAG, *runner.split()
     result = suite.run("--simulate-gpus=2", command=command)
-    assert (result.status, result.sites()) == (1, ["early-init backend.py:0"])
+    assert (result.status, result.sites()) == (1, ["early-init backend.py:1"])
     assert "1 error" in result.out
 
 

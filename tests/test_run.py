@@ -29,8 +29,8 @@ def test_every_kind_of_child_is_watched(project, start):
             {STARTS[start]}
         """,
     )
-    result = project.run(*SIMULATED)
-    assert result.status == 1
+    result = project.run(*SIMULATED, "--until", "ready")
+    assert (result.status, result.report["complete"]) == (1, True)
     assert [finding["culprit"]["module"] for finding in result.findings] == ["backend"]
 
 

@@ -10,7 +10,7 @@ import pytest
 import cuda_init_guard
 from cuda_init_guard import _report
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._journal import QUIET, Run
+from cuda_init_guard._journal import QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import BEFORE_TESTS
 from cuda_init_guard._policy import verdict
@@ -24,6 +24,10 @@ from cuda_init_guard._tools import launch
 
 # Only xdist's workers join the run. A subprocess that a test starts is that test's business.
 _WORKER_VARIABLE = "_CUDA_INIT_GUARD_PYTEST_RUN"
+_ARMED_LATE = (
+    "torch was imported before the plugin could arm the guard, by a conftest.py or another plugin. "
+    "Pass -p pytest_cuda_init_guard, or set CUDA_INIT_GUARD=warn, which arms it as Python starts."
+)
 _PASSING = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
@@ -41,7 +45,7 @@ class Gate:
         self._uncollected: dict[str, None] = {}
         self._report: Report | None = None
         self._rendered = ""
-        self._finished = False
+        self._collected = self._finished = False
         self._session = self._arm()
         config.add_cleanup(self._report_if_cut_short)
 
@@ -52,13 +56,18 @@ class Gate:
         controllers = Run.from_text(os.environ.pop(_WORKER_VARIABLE, ""))
         if session := sessions.current:  # By CUDA_INIT_GUARD, or by `run`.
             kept = {name: session.settings.given.get(name) for name in ("output", "format")}
+            if not session.run.folder:  # The workers must now show that they were watched.
+                session.run.folder = session.settings.journal or session.run.scratch
+                session.export({RUN_VARIABLE: str(session.run)})
             session.configure(watching.changed(**kept))
         else:
             run = controllers or Run.new(QUIET)
-            session = Session(
-                watching.changed(journal=watching.journal or run.scratch), run
-            ).start()
+            run.folder = run.folder or watching.journal or run.scratch
+            session = Session(watching.changed(journal=run.folder), run).start()
+            session.conclude = self._fail_abrupt_end
             self._config.add_cleanup(session.close)
+            if "torch" in sys.modules:
+                session.wake().logbook.gap(_ARMED_LATE)
         session.journal.start()
         if self._until_first_test:
             session.wake().window.phase = BEFORE_TESTS
@@ -76,6 +85,7 @@ class Gate:
     # A wrapper, so that it runs before pytest-forked forks and before xdist takes the loop over.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._collected = True
         if self._until_first_test or self._workers:
             self._session.wake().window.close()
         return (yield)
@@ -85,10 +95,13 @@ class Gate:
         self._finished = True
         self._session.wake().finish()
         if hasattr(self._config, "workerinput"):
+            self._session.journal.end()  # The controller reads before this process has gone.
             return
         self._report = report = session_report(self._session)
         if report.conditions["processes"] <= self._workers:
             report.gaps.append("Some xdist workers left no journal. Are they on another machine?")
+        if not self._collected and session.exitstatus in _PASSING:
+            report.gaps.append("pytest ended before it had collected the tests.")
         if self._uncollected:
             report.gaps.append(f"pytest could not collect {', '.join(self._uncollected)}.")
         try:
@@ -96,8 +109,8 @@ class Gate:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
                 verdict.update_baseline(report, self._settings, finished)
             else:
-                verdict.judge(report, self._settings)
-            if self._settings.output or self._settings.format != "text":
+                verdict.judge(report, self._settings, partial=self._is_partial())
+            if self._settings.wants_report:
                 self._rendered = _report.publish(report, self._settings)
         except SetupError as error:
             report.gaps.append(str(error))
@@ -105,6 +118,23 @@ class Gate:
             self._tell_junit(report)
             if session.exitstatus in _PASSING:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _is_partial(self) -> bool:
+        """Whether the command line chose some of the suite's files."""
+        config, root = self._config, self._config.rootpath
+        given = {(config.invocation_params.dir / path).resolve() for path in config.args}
+        whole = {(root / path).resolve() for path in config.getini("testpaths")} or {root}
+        narrowed = any(config.getoption(name, None) for name in ("ignore", "ignore_glob", "lf"))
+        return narrowed or not (root in given or whole <= given)
+
+    def _fail_abrupt_end(self, session: Session) -> int:
+        """os._exit() or an exec ends pytest with no summary, and with any status."""
+        if self._finished or not session.run.started_here:
+            return 0
+        self._report_if_cut_short()
+        say("cuda-init-guard: pytest was ended before its verdict\n")
+        session.run.clean_up()
+        return int(self._settings.mode != "warn")
 
     def _report_if_cut_short(self) -> None:
         """A conftest.py that raises ends pytest before any summary, perhaps for a finding."""

@@ -29,6 +29,7 @@ __all__ = [
     "forbid",
     "install",
     "ready",
+    "shield",
     "stateless",
     "uninstall",
 ]
@@ -51,8 +52,10 @@ def install(**settings: "Any") -> None:
 
 def uninstall() -> None:
     """Take every hook off and forget the findings."""
-    if session := _session():
-        session.close()
+    if _session():
+        from cuda_init_guard._process.startup import uninstall
+
+        uninstall()
 
 
 def ready() -> None:
@@ -75,14 +78,22 @@ def forbid() -> "_Scope":
 
     It works whether or not the guard is armed.
     """
-    return _Scope(None)
+    return _Scope("forbid")
 
 
 def allowed(reason: str) -> "_Scope":
     """Accept the touches inside this block or function. Reports keep them, with the reason."""
     if not isinstance(reason, str):
         raise TypeError('allowed() takes a reason, as in @allowed("picks a kernel")')
-    return _Scope(reason)
+    return _Scope("allowed", reason)
+
+
+def shield() -> "_Scope":
+    """Answer the questions about CUDA inside this block or function without starting it.
+
+    It works whether or not the guard is armed.
+    """
+    return _Scope("shield")
 
 
 def check_import(module: str, **settings: "Any") -> "list[Finding]":
@@ -106,17 +117,17 @@ def unload_ipython_extension(_shell: object) -> None:
 
 
 class _Scope:
-    """`allowed(reason)`, or `forbid()` where the reason is None."""
+    """A block of `allowed`, `forbid` or `shield`."""
 
-    def __init__(self, reason: str | None) -> None:
-        self._reason = reason
+    def __init__(self, kind: str, reason: str = "") -> None:
+        self._kind, self._reason = kind, reason
         self._exits: list[Callable[[BaseException | None], None] | None] = []
 
     def __enter__(self) -> None:
-        if _session() or self._reason is None:
+        if _session() or self._kind != "allowed":
             from cuda_init_guard._process.startup import enter_scope
 
-            self._exits.append(enter_scope(self._reason))
+            self._exits.append(enter_scope(self._kind, self._reason))
         else:
             self._exits.append(None)
 
@@ -127,7 +138,7 @@ class _Scope:
     def __call__(self, function: "_Function") -> "_Function":
         from cuda_init_guard._system.decorate import within
 
-        return within(lambda: _Scope(self._reason), function)
+        return within(lambda: _Scope(self._kind, self._reason), function)
 
 
 def __getattr__(name: str) -> "Any":

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cuda_init_guard._journal import records
+from cuda_init_guard._journal import QUIET, Run, records
 from cuda_init_guard._journal.merge import Merger
 from cuda_init_guard._journal.reader import Reader
 from cuda_init_guard._journal.writer import Writer
@@ -69,7 +69,7 @@ def test_merging_is_independent_of_order(seen, chance):
 @given(findings())
 def test_a_finding_survives_the_journal(tmp_path_factory, written):
     folder = str(tmp_path_factory.mktemp("journal"))
-    Writer(folder, "run", folder).append(finding=records.encode(written), id=0)
+    Writer(Run.new(QUIET), folder).append(finding=records.encode(written), id=0)
     reader = Reader()
     reader.read_folder(folder)
     [read] = reader.report().findings

@@ -2,18 +2,21 @@
 
 import argparse
 import os
-import signal
-import subprocess
-from contextlib import suppress
+from pathlib import Path
 
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
-from cuda_init_guard._journal import BRIEF
-from cuda_init_guard._journal.reader import Reader
+from cuda_init_guard._journal import BRIEF, Run
+from cuda_init_guard._journal.gather import GRACE_SECONDS, gather
+from cuda_init_guard._journal.writer import Writer
+from cuda_init_guard._model.report import Report
+from cuda_init_guard._system import platform
+from cuda_init_guard._system.machine import host
+from cuda_init_guard._system.streams import say
+from cuda_init_guard._system.supervise import supervise
 from cuda_init_guard._tools import launch
 
-_FORWARDED = ("SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGWINCH", "SIGALRM")
-_FROM_TERMINAL = ("SIGINT", "SIGQUIT", "SIGWINCH")
+_UNSEEN = "later code was not seen"
 _NOT_ARMED = (
     "No process was armed. The command must start a Python that has cuda-init-guard installed, "
     "without -S, and keep the environment. `cuda-init-guard doctor` tests the start-up hook."
@@ -31,64 +34,61 @@ def execute(options: argparse.Namespace) -> int:
     command = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not command:
         raise SetupError("nothing to run: give the command after --")
+    platform.require_posix("`run`")
     if settings.journal:
         launch.check_journal_folder(settings.journal)
-    reader = Reader()
     with launch.new_run(BRIEF, may_leave_daemons=True) as run:
-        watching = settings.changed(
-            journal=settings.journal or run.scratch, output=None, format=None
-        )
+        run.folder = settings.journal or run.scratch
+        watching = settings.changed(journal=run.folder, output=None, format=None)
         if options.update_baseline:
             watching = watching.changed(baseline=None, mode=None)
-        status = _supervise(command, launch.guarded_environment(watching, run))
-        reader.read_run(run.name, settings.journal, run.scratch)
-    if not reader.processes:
-        reader.gap(_NOT_ARMED)
-    report = reader.report()
-    if status:
-        report.notes.append(f"The command ended with status {status}; later code was not seen.")
+        status, report = _watch(command, launch.guarded_environment(watching, run), run)
     try:
         common.decide(report, settings, options, finished=not status)
         verdict = common.deliver(report, settings, options)
     except SetupError as error:
         if not status:
             raise
-        os.write(2, f"cuda-init-guard: {error}\n".encode(errors="backslashreplace"))
+        say(f"cuda-init-guard: {error}\n")
     return status or verdict
 
 
-def _supervise(command: list[str], environment: dict[str, str]) -> int:
-    """Returns the command's status, which is 128 + N where signal N ended it, as in a shell."""
-    process: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        if process is None:
-            early.append(number)
-        elif not (signal.Signals(number).name in _FROM_TERMINAL and _in_foreground()):
-            process.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _FORWARDED]
-    # One that is ignored, as under nohup, stays so for the command.
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, forward) for number in heeded}
+def _watch(command: list[str], environment: dict[str, str], run: Run) -> tuple[int, Report]:
+    """Returns the command's status, and what its processes found."""
+    # If this is gone at the end, the journals of processes that had ended may be gone too.
+    marker = Path(run.folder, f"{run.name}.running")
+    marker.touch(0o644, exist_ok=False)
     try:
-        try:
-            process = subprocess.Popen(command, env=environment, close_fds=False)
-        except OSError as error:
-            raise SetupError(f"cannot run {command[0]}: {error.strerror}") from None
-        for number in early:
-            process.send_signal(number)
-        status = process.wait()
+        ending = supervise(command, env=environment, preexec_fn=platform.die_with_parent)
+    except OSError as error:
+        raise SetupError(f"cannot run {command[0]}: {error.strerror}") from None
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return 128 - status if status < 0 else status
-
-
-def _in_foreground() -> bool:
-    """The terminal then signals the command itself, and a second Ctrl-C would cut its clean-up."""
-    for descriptor in (0, 1, 2):
-        with suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
+        lost = not marker.exists()
+        marker.unlink(missing_ok=True)
+    remarks: list[dict[str, object]] = []
+    if lost:
+        remarks.append({"gap": f"{run.folder} was emptied or moved, so findings may be missing."})
+    if ending.interrupted:
+        remarks += [{"stopped": pid} for pid in (ending.pid, *platform.survivors(run.name))]
+        platform.end_survivors(run.name, patience=GRACE_SECONDS)
+    if ending.status:
+        remarks.append({"failed": f"the command ended with status {ending.status}"})
+        remarks.append({"note": f"The command ended with status {ending.status}; {_UNSEEN}."})
+    for pid in platform.wait_for(platform.survivors(run.name), GRACE_SECONDS):
+        if words := platform.command_of(pid):
+            remarks.append({"note": f"`{words[:120]}` outlived the command; {_UNSEEN}."})
+    armed = gather(run, "")
+    if not armed.processes:
+        remarks.append({"gap": _NOT_ARMED})
+    if not remarks:
+        return ending.status, armed.report()
+    # They are journalled, so that `report` on the same folder agrees.
+    journal = Writer(run)
+    for remark in remarks:
+        journal.append(**remark)
+    journal.end()
+    for path in journal.paths:
+        armed.read_file(path)
+    armed.read_unwritten(journal.unwritten, host(), os.getpid())
+    armed.processes -= bool(journal.paths)
+    return ending.status, armed.report()

@@ -1,6 +1,6 @@
 """The journal: what each process records, and the run that the processes of a tree share.
 
-Every armed interpreter imports this file, so it imports nothing but `os`.
+Every armed interpreter imports this file, so it imports nothing at the top but `os`.
 """
 
 import os
@@ -11,10 +11,14 @@ FULL, BRIEF, QUIET = "full", "brief", "quiet"
 
 
 class Run:
-    """What the processes of one tree share. Its `top` process gives the verdict."""
+    """What the processes of one tree share. Its `top` process gives the verdict, in its `mode`."""
 
-    def __init__(self, name: str, top: str, printing: str, scratch: str) -> None:
+    def __init__(
+        self, name: str, top: str, printing: str, scratch: str, mode: str = "", folder: str = ""
+    ) -> None:
         self.name, self.top, self.printing, self.scratch = name, top, printing, scratch
+        self.mode = mode
+        self.folder = folder  # Where the top process reads, whatever journal another one chooses.
 
     @classmethod
     def new(cls, printing: str) -> "Run":
@@ -24,20 +28,48 @@ class Run:
         scratch = os.path.join(os.path.abspath(temporary), f"cuda-init-guard-{name}")
         return cls(name, _this_process(), printing, scratch)
 
+    def nested(self) -> "Run":
+        """A part of this run whose verdict this process gives too. Names are read by prefix."""
+        name = f"{self.name}-{os.urandom(4).hex()}"
+        return Run(name, _this_process(), self.printing, self.scratch, folder=self.folder)
+
     @classmethod
     def from_text(cls, text: str) -> "Run | None":
-        parts = text.split("|", 3)
-        return cls(*parts) if len(parts) == 4 else None
+        parts = [part.replace("%7C", "|").replace("%25", "%") for part in text.split("|")]
+        return cls(*parts) if len(parts) == 6 else None
 
     def __str__(self) -> str:
-        return "|".join((self.name, self.top, self.printing, self.scratch))
+        parts = self.name, self.top, self.printing, self.scratch, self.mode, self.folder
+        return "|".join(part.replace("%", "%25").replace("|", "%7C") for part in parts)
 
     @property
     def started_here(self) -> bool:
         return self.top == _this_process()
 
+    @property
+    def top_can_read_us(self) -> bool:
+        from cuda_init_guard._system.platform import is_alive
+
+        pid, _, host = self.top.partition("@")
+        return host == _this_process().partition("@")[2] and pid.isdecimal() and is_alive(int(pid))
+
+    @property
+    def follows_programs(self) -> bool:
+        """`check` and pytest, the quiet ones, leave alone the programs that a process starts."""
+        return self.printing != QUIET
+
+    def make_scratch(self) -> str:
+        """Raises OSError where the folder is somebody else's, or somebody else can change it."""
+        from cuda_init_guard._system.platform import is_private
+
+        os.makedirs(self.scratch, 0o700, exist_ok=True)
+        if not is_private(os.lstat(self.scratch)):
+            raise PermissionError(0, "another user can change it", self.scratch)
+        return self.scratch
+
     def clean_up(self) -> None:
-        if os.path.isdir(self.scratch):
+        is_nested = "-" in self.name
+        if not is_nested and os.path.isdir(self.scratch):
             import shutil
 
             shutil.rmtree(self.scratch, ignore_errors=True)

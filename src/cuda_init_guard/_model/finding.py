@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cuda_init_guard._model.touch import Change, When
+from cuda_init_guard._model.touch import DEFERRAL, SHIELDING, Change, When
 from cuda_init_guard._system.frames import MAIN_MODULES, is_within
 
 # Who accepted a finding. The first three are the process's own word, and are journalled.
-IN_CODE, DEFERRED, SHIELDED = IN_PROCESS = "allowed()", "deferral", "shield"
+IN_CODE, DEFERRED, SHIELDED = IN_PROCESS = "allowed()", DEFERRAL.by, SHIELDING.by
 BY_PATTERN, BY_BASELINE = "allow", "baseline"
 
 
@@ -92,6 +92,11 @@ class Finding:
     def own_line(self) -> Site:
         """The line for the user to move."""
         return self.entry or self.culprit
+
+    @property
+    def was_preloaded(self) -> bool:
+        """gunicorn's arbiter loads the app itself only under --preload."""
+        return any((s.module, s.function) == ("gunicorn.arbiter", "setup") for s in self.stack)
 
     def ran_in(self, package: str) -> bool:
         return any(site.is_in(package) for site in self.stack)

@@ -1,37 +1,78 @@
 """What has happened in a process so far."""
 
-from cuda_init_guard._model.touch import CACHES_COUNT, POISONS_FORK, STARTS_DRIVER, Touch, Variables
+from typing import NamedTuple
+
+from cuda_init_guard._model.touch import READS_COUNT, Change, Touch, Variables
 from cuda_init_guard._system.frames import Stack
 
-_LASTING = (CACHES_COUNT, POISONS_FORK, STARTS_DRIVER)
+# Beside the lasting effects, the moments at which something is read once and for all.
+IMPORTS_TORCH, OPENS_CONTEXT = "imports-torch", "opens-context"
 _REMEMBERED_WRITES = 256
+
+
+class Rank(NamedTuple):
+    """A process of a distributed job. `local` is its number on this host, where that is known."""
+
+    number: int
+    local: int | None
 
 
 class History:
     """All that a rule may know of the past. The guard writes it, and rules only read."""
 
     def __init__(self, variables: Variables, device_variables: tuple[str, ...]) -> None:
-        self.frozen_by: dict[str, Touch] = {}  # Effect -> the first touch that had it.
+        self.frozen_by: dict[str, Touch] = {}  # Effect or moment -> the first touch that had it.
         # Replaced, never changed in place: touches keep the one that they saw.
         self.variables = variables
         self.device_variables = device_variables  # Those that choose this vendor's cards.
         self.writes: dict[tuple[str, str | None], Stack] = {}
+        self._for_children: dict[str, str | None] = {}
         self.bad_fork: Stack | None = None  # In a poisoned child, the parent's stack at the fork.
+        self.contexts: dict[int, Touch] = {}  # Card -> the touch that opened a context on it.
+        self.chosen_card: int | None = None
+        self.rank: Rank | None = None
+        self.torch_version = (0, 0)
         self.initialized = False  # torch's own flag.
         self.driver_has_devices = False
-        self.initialized_since_write = False
+        self.initialized_since_write = self.used_since_write = False
+        self._maybe_for_children: set[str] = set()
 
     def add(self, touch: Touch) -> None:
-        for effect in _LASTING:
-            if effect in touch.effects:
+        for effect in touch.effects:
+            if effect != READS_COUNT:
                 self.frozen_by.setdefault(effect, touch)
+
+    def used(self) -> None:
+        self.used_since_write = True
+        self._maybe_for_children.clear()
+
+    def opened(self, card: int, touch: Touch) -> None:
+        self.contexts.setdefault(card, touch)
+        self.frozen_by.setdefault(OPENS_CONTEXT, touch)
 
     def wrote(self, name: str, value: str | None, stack: Stack) -> None:
         self.variables = {**self.variables, name: value}
-        self.initialized_since_write = False
+        self.initialized_since_write = self.used_since_write = False
+        if self.contexts:
+            self._maybe_for_children.add(name)
         # mock.patch.dict unsets and resets every variable. That does not make it the author.
         restoring = any(frame.function == "_unpatch_dict" for frame in stack)
         if not (restoring and (name, value) in self.writes):
             if len(self.writes) >= _REMEMBERED_WRITES:
                 self.writes.clear()
             self.writes[name, value] = stack
+
+    def started_child(self) -> None:
+        """A process that has its context, and starts a child before its next use, wrote for it."""
+        self._for_children |= {name: self.variables[name] for name in self._maybe_for_children}
+        self._maybe_for_children.clear()
+
+    def change(self, name: str, since: Touch) -> Change | None:
+        """How a variable differs from what `since` read, unless that is meant for a child."""
+        old, new = since.variables.get(name), self.variables.get(name)
+        for_child = name in self._for_children and self._for_children[name] == new
+        return None if old == new or for_child else Change(name, old, new)
+
+    def forked(self, bad_fork: Stack | None) -> None:
+        self.bad_fork = self.bad_fork or bad_fork
+        self.contexts = {}

@@ -22,6 +22,7 @@ BEFORE_READY = "before-ready"
 BEFORE_TARGET = "before-target"
 BEFORE_TESTS = "before-tests"
 FORBIDDEN = "forbidden"
+IN_SHIELD = "in-shield"
 
 Effects = tuple[str, ...]
 Variables = Mapping[str, str | None]  # The value of each watched environment variable.
@@ -40,6 +41,16 @@ class When(NamedTuple):
 
     phase: str
     target: str = ""
+
+
+class Acceptance(NamedTuple):
+    """Who in the process accepted an incident, and why."""
+
+    by: str
+    reason: str
+
+
+DEFERRAL, SHIELDING = Acceptance("deferral", "deferred"), Acceptance("shield", "shielded")
 
 
 class Touch:
@@ -62,6 +73,9 @@ class Touch:
         self.asks = asks  # False where CUDA starts as a side effect, and no answer is wanted.
         self.early = early
         self.first = False
+        self.native = False  # Made through the driver or the runtime, and past every wrapper.
+        self.refused = False  # The driver turned it down, as it does in a forked child.
+        self.accepted: Acceptance | None = None  # Of its hazard alone: it can still do harm.
         self.vendor = "nvidia"
         self.unshielded = ""
 

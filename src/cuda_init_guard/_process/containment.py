@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cuda_init_guard._base import EarlyCudaInitError
+from cuda_init_guard._system.interruptions import pass_on_interruption
 
 
 class _ThreadState(_local):
@@ -28,6 +29,7 @@ class Containment:
         except EarlyCudaInitError:
             raise
         except Exception as error:
+            pass_on_interruption(error)
             self._gap(f"The guard failed, and may have missed a touch: {error!r}")
         finally:
             self.thread.busy = was_busy

@@ -4,6 +4,7 @@ import os
 
 from cuda_init_guard import _report
 from cuda_init_guard._base import SetupError
+from cuda_init_guard._journal.gather import gather
 from cuda_init_guard._journal.reader import Reader
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy.verdict import judge
@@ -11,32 +12,41 @@ from cuda_init_guard._process.session import Session
 from cuda_init_guard._report import text
 from cuda_init_guard._system.machine import host
 from cuda_init_guard._system.streams import error_stream, say
-from cuda_init_guard._watch import exit_status
 
 
-def conclude(session: Session) -> None:
+def conclude(session: Session) -> int:
+    """Returns the status to end with, where the program's own is 0."""
     status = int(bool(session.guard and session.guard.recorder.raised))
     if session.run.started_here:
         try:
             status = _report_run(session) or status
-        except SetupError as error:
-            say(f"cuda-init-guard: {error}\n")
+        except Exception as error:
+            say(f"cuda-init-guard: {error if isinstance(error, SetupError) else repr(error)}\n")
             status = 2
         session.run.clean_up()
-    if status and session.settings.mode != "warn":
-        exit_status.force(status)
+    return 0 if session.settings.mode == "warn" else status
 
 
 def session_report(session: Session) -> Report:
     """What this process and its children have found."""
+    run, journal = session.run, session.journal
     if session.guard:
         session.guard.recorder.flush(always=True)
-    journal, reader = session.journal, Reader()
     journal.start()
-    reader.read_run(session.run.name, session.settings.journal, session.run.scratch)
-    if journal.failure:
-        reader.gap(journal.failure)
-        reader.read_records(journal.unwritten, host(), os.getpid())
+
+    def add_own(reader: Reader) -> None:
+        for path in journal.paths:  # It may bear the name of the run around this one.
+            reader.read_file(path)
+        reader.vouch_for(os.getpid())
+        if journal.failure:
+            reader.gap(journal.failure)
+            reader.read_unwritten(journal.unwritten, host(), os.getpid())
+
+    if run.started_here and session.keeps_evidence:
+        return gather(run, session.settings.journal, add_own).report()
+    reader = Reader(audits=False)  # Either nobody asks for evidence, or the top process will.
+    reader.read_run(run, session.settings.journal)
+    add_own(reader)
     return reader.report()
 
 
@@ -45,6 +55,6 @@ def _report_run(session: Session) -> int:
     report = judge(session_report(session), settings)
     if closing := text.closing(report, text.Style.of(error_stream())):
         say(closing)
-    if settings.output or settings.format != "text":
+    if settings.wants_report:
         say(_report.publish(report, settings))  # Standard output is the program's.
     return report.status

@@ -4,16 +4,27 @@ import os
 import sys
 from typing import Any
 
-from cuda_init_guard._journal import FULL
+from cuda_init_guard._journal import FULL, QUIET
+from cuda_init_guard._model.history import Rank
 from cuda_init_guard._process.armed import Armed
 from cuda_init_guard._system.streams import say
+from cuda_init_guard._watch.imports import namespace_of
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
 
 
-def rank() -> int | None:
-    ranks = (os.environ.get(name, "") for name in _RANK_VARIABLES)
-    return next((int(rank) for rank in ranks if rank.isdecimal()), None)
+def _number(*names: str) -> int | None:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def rank() -> Rank | None:
+    number = _number(*_RANK_VARIABLES)
+    # Workers of torch.multiprocessing.spawn are given their rank as an argument.
+    group = namespace_of(sys.modules.get("torch.distributed"))
+    if number is None and "get_rank" in group and group["is_initialized"]():
+        number = int(group["get_rank"]())
+    return None if number is None else Rank(number, _number("LOCAL_RANK"))
 
 
 class Logbook:
@@ -22,8 +33,9 @@ class Logbook:
     def __init__(self, armed: Armed) -> None:
         self._armed = armed
         self.conditions: dict[str, Any] = {}
-        self._remarks: dict[str, str] = {}  # Text -> "note" or "gap".
+        self._remarks: dict[str, str] = {}  # Text -> its kind of record.
         self._journalled: object = None
+        self._rank: Rank | None = None
 
     @property
     def has_gap(self) -> bool:
@@ -33,6 +45,12 @@ class Logbook:
     def needs_report(self) -> bool:
         waiting = ":" in self._armed.settings.until and not self.conditions.get("reached")
         return bool(self._remarks or waiting)
+
+    @property
+    def rank(self) -> int | None:
+        """It is kept, since a process leaves its group before it ends."""
+        self._rank = rank() or self._rank
+        return self._rank.number if self._rank else None
 
     def learn(self, **conditions: Any) -> None:
         self.conditions |= conditions
@@ -46,29 +64,40 @@ class Logbook:
         if self._remark("gap", text) and self._armed.run.printing == FULL:
             say(f"cuda-init-guard: {text}\n")
 
+    def warn(self, text: str) -> None:
+        """A note that is printed at once."""
+        if self._remark("note", text) and self._armed.run.printing != QUIET:
+            from cuda_init_guard._report.text import printable
+
+            say(f"cuda-init-guard: warning: {printable(text)}\n")
+
+    def limit(self, call: str) -> None:
+        """A gap if the program then fails, and else a note."""
+        self._remark("limit", f"The simulated GPUs do not support {call}.")
+
     def _remark(self, kind: str, text: str) -> bool:
         if is_new := text not in self._remarks:
             self._remarks[text] = kind
-            self._armed.journal.append(**{kind: text})
+            if not self._armed.temporary:
+                self._armed.journal.append(**{kind: text})
         return is_new
 
     def forked(self) -> None:
         self._remarks = {}
-        self._journalled = self._current()
+        self.conditions.pop("cards", None)
+        self._journalled = None
+        if self._armed.keeps_evidence:
+            self.flush()
 
     def flush(self, *, always: bool = False) -> None:
         """A process with nothing to say creates no file, unless somebody wants a report."""
         settings = self._armed.settings
-        wanted = always or settings.journal or settings.output or ":" in settings.until
+        is_read = self._armed.keeps_evidence and not self._armed.run.started_here
+        wanted = always or is_read or settings.journal or settings.output or ":" in settings.until
         if wanted and (current := self._current()) != self._journalled:
             self._journalled = current
             self._armed.journal.append(conditions=current)
 
-    def replay(self) -> None:
-        self._journalled = None
-        for text, kind in self._remarks.items():
-            self._armed.journal.append(**{kind: text})
-
     def _current(self) -> dict[str, Any]:
         python, until = sys.version.split()[0], self._armed.settings.until
-        return self.conditions | {"rank": rank(), "python": python, "until": until}
+        return self.conditions | {"rank": self.rank, "python": python, "until": until}

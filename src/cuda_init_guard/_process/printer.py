@@ -3,7 +3,7 @@
 import os
 from zlib import crc32
 
-from cuda_init_guard._journal import FULL, Run
+from cuda_init_guard._journal import BRIEF, Run
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._report import text
 from cuda_init_guard._system.streams import error_stream, say
@@ -11,7 +11,7 @@ from cuda_init_guard._system.streams import error_stream, say
 
 def announce(finding: Finding, run: Run) -> None:
     if _is_first_to_print(finding, run):
-        render = text.block if run.printing == FULL else text.brief
+        render = text.brief if run.printing == BRIEF else text.block
         say(f"cuda-init-guard: {render(finding, text.Style.of(error_stream()))}\n")
 
 
@@ -21,8 +21,7 @@ def _is_first_to_print(finding: Finding, run: Run) -> bool:
         stream = os.fstat(2)
         what = finding.rule, finding.level, finding.culprit.file, finding.culprit.line
         name = f"{stream.st_dev}.{stream.st_ino}.{crc32(ascii(what).encode())}.printed"
-        os.makedirs(run.scratch, 0o700, exist_ok=True)
-        os.mkdir(os.path.join(run.scratch, name))
+        os.mkdir(os.path.join(run.make_scratch(), name), 0o700)
     except FileExistsError:
         return False
     except OSError:

@@ -7,6 +7,9 @@ from contextlib import suppress
 
 from cuda_init_guard._base import EarlyCudaInitError
 from cuda_init_guard._journal import QUIET
+from cuda_init_guard._model.touch import Acceptance
+from cuda_init_guard._system.interruptions import HandlersPostponed
+from cuda_init_guard._watch.scopes import ALLOWED, FORBID
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ class Recorder:
         self._armed = armed
         self._logbook = logbook
         self._ledger: Ledger | None = None
-        self._policy: Policy | None = None
+        self._last_policy: Policy | None = None
         self._start_folder = ""
         with suppress(OSError):
             self._start_folder = os.getcwd()
@@ -35,7 +38,8 @@ class Recorder:
     @property
     def ledger(self) -> Ledger:
         if not self._ledger:
-            from cuda_init_guard._process.ledger import Ledger
+            with HandlersPostponed():
+                from cuda_init_guard._process.ledger import Ledger
 
             self._ledger = self._ledger or Ledger(self._armed, self._logbook, self._start_folder)
         return self._ledger
@@ -45,17 +49,15 @@ class Recorder:
         return bool(self._ledger and self._ledger.entries) or self._logbook.needs_report
 
     def record(self, incidents: list[Incident], scope: Scope | None) -> None:
-        if not incidents:
-            return
-        reason = scope.reason if scope else None
-        entries = [self.ledger.enter(incident, reason) for incident in incidents]
-        if any(entry.count == 1 for entry in entries):
-            self._announce()
-        forbidden = scope is not None and reason is None
+        findings = [self.ledger.enter(i, _acceptance(i, scope), self._announce) for i in incidents]
+        forbidden = scope is not None and scope.kind == FORBID
         if not (forbidden or self._armed.settings.mode == "raise"):
             return
-        self._apply_policy()
-        if failing := [entry.finding for entry in entries if entry.finding.fails]:
+        for finding in findings:
+            self._policy().judge_one(finding)
+        # What a block forbids is forbidden, though only harms fail elsewhere.
+        in_block = forbidden and self._armed.settings.fail_on == "harm"
+        if failing := [f for f in findings if f.fails or (in_block and not f.allowed)]:
             from cuda_init_guard._report import text
 
             error = EarlyCudaInitError(text.block(failing[0], text.PLAIN))
@@ -72,7 +74,7 @@ class Recorder:
 
     def findings(self) -> list[Finding]:
         findings = self.ledger.merged()
-        self._apply_policy().apply(findings)
+        self._policy().apply(findings)
         return findings
 
     def flush(self, *, always: bool = False) -> None:
@@ -80,28 +82,30 @@ class Recorder:
         if self._ledger:
             self._ledger.flush_counts()
 
-    def replay(self) -> None:
-        """Copies what is known into a journal that was chosen after arming."""
-        self._logbook.replay()
-        if self._ledger:
-            self._ledger.replay()
-        self.flush()
+    def _policy(self) -> Policy:
+        if not self._last_policy or self._last_policy.settings is not self._armed.settings:
+            from cuda_init_guard._policy.verdict import Policy
 
-    def _apply_policy(self) -> Policy:
-        from cuda_init_guard._policy.verdict import Policy
+            self._last_policy = Policy(self._armed.settings)
+        return self._last_policy
 
-        if not self._policy or self._policy.settings is not self._armed.settings:
-            self._policy = Policy(self._armed.settings)
-        self._policy.apply([entry.finding for entry in list(self.ledger.entries.values())])
-        return self._policy
-
-    def _announce(self) -> None:
-        if self._armed.run.printing == QUIET:
+    def _announce(self, finding: Finding) -> None:
+        armed = self._armed
+        # With the guard off, a shield() block has no report in which to say what it let through.
+        is_silent = armed.run.printing == QUIET and not (armed.temporary and finding.unshielded)
+        if is_silent or finding.allowed:
             return
-        from cuda_init_guard._process.printer import announce
+        self._policy().judge_one(finding)
+        tolerated = armed.settings.fail_on == "harm" and not (finding.fails or finding.unshielded)
+        if not (finding.allowed or tolerated):
+            from cuda_init_guard._process.printer import announce
 
-        self._apply_policy()
-        for entry in self.ledger.own():
-            if not entry.announced and not entry.finding.allowed:
-                entry.announced = True
-                announce(entry.finding, self._armed.run)
+            announce(finding, armed.run)
+
+
+def _acceptance(incident: Incident, scope: Scope | None) -> Acceptance | None:
+    from cuda_init_guard._model.finding import IN_CODE
+
+    if incident.when and incident.touch.accepted:
+        return incident.touch.accepted
+    return Acceptance(IN_CODE, scope.reason) if scope and scope.kind == ALLOWED else None

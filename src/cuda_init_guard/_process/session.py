@@ -2,6 +2,7 @@
 
 import os
 import sys
+from _thread import get_ident
 
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._watch.imports import ImportWatch
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._journal import Run
     from cuda_init_guard._journal.writer import Writer
     from cuda_init_guard._process.guard import Guard
+    from cuda_init_guard._process.life import Life
     from cuda_init_guard._settings import Settings
 
 current: "Session | None" = None
@@ -24,13 +26,25 @@ class Session:
     def __init__(self, settings: "Settings", run: "Run") -> None:
         self.settings = settings
         self.run = run
-        self.temporary = False  # Armed only for the length of a forbid() block.
+        self.temporary = False  # Armed only for the length of a forbid() or shield() block.
         self.checked_packages: tuple[str, ...] = ()
-        self.guard: Guard | None = None
         self.undo: list[Callable[[], object]] = []
-        self._journal: Writer | None = None
-        self._waking = False
+        self.conclude: Callable[[Session], int] | None = None  # Gives the status to end with.
         self.imports = ImportWatch(self._before_import, self._after_import)
+        self._guards: list[Guard] = []  # Threads may each make one. The first is the one.
+        self._waking: set[int] = set()
+        self._journal: Writer | None = None
+        self._life: Life | None = None
+        self._ended = self._cannot_wake = False
+
+    @property
+    def guard(self) -> "Guard | None":
+        return self._guards[0] if self._guards else None
+
+    @property
+    def keeps_evidence(self) -> bool:
+        """Whether anybody will ask if this process was watched to its end."""
+        return bool(self.run.folder or self.settings.wants_verdict)
 
     def start(self) -> "Session":
         global current
@@ -51,13 +65,14 @@ class Session:
         if settings.cards:
             self._simulate(settings.cards)
         self.settings = settings
-        if settings.journal and not (self._journal and self._journal.folder == settings.journal):
-            self._journal = None
-            self.journal.start()
-            if self.guard:
-                self.guard.recorder.replay()
+        if self._journal:
+            self._journal.move(self.run, settings.journal)
+        if self.keeps_evidence:
+            self._follow_life()
+            if settings.journal or not self.run.started_here:  # The top one knows it was armed.
+                self.journal.start()
         if self.guard:
-            self.guard.window.aim(settings.until)
+            self.guard.reconfigure()
 
     def _simulate(self, cards: str) -> None:
         from cuda_init_guard._system.machine import CARDS_VARIABLE
@@ -73,7 +88,7 @@ class Session:
 
     def export(self, variables: "Mapping[str, str]") -> None:
         """Sets variables for child processes, until the session is closed."""
-        before = {name: os.environ.get(name) for name in variables}
+        before = {n: os.environ.get(n) for n in variables if os.environ.get(n) != variables[n]}
         os.environ.update(variables)
 
         def restore() -> None:
@@ -83,44 +98,109 @@ class Session:
                 else:
                     os.environ[name] = value
 
-        self.undo.append(restore)
+        if before:
+            self.undo.append(restore)
 
     @property
     def journal(self) -> "Writer":
         if not self._journal:
             from cuda_init_guard._journal.writer import Writer
 
-            folder = self.settings.journal or self.run.scratch
-            self._journal = Writer(folder, self.run.name, self.run.scratch)
+            self._journal = self._journal or Writer(self.run, self.settings.journal)
         return self._journal
 
-    def wake(self) -> "Guard":
-        if not self.guard:
-            self._waking = True
-            from cuda_init_guard._process.guard import Guard
+    def _follow_life(self) -> None:
+        if not self._life:
+            from cuda_init_guard._process.life import Life
 
-            if not self.guard:  # Another thread may have been quicker.
-                self.guard = Guard(self)
-                self.undo.append(self.guard.stop)
-                self.guard.start()
-        return self.guard
+            self._life = Life(self)
+            self.undo.append(self._life.watch.remove)
+
+    def wake(self) -> "Guard":
+        """A thread never counts on another to finish this: it could run ahead of the guard."""
+        if not self._guards:
+            self._waking.add(get_ident())
+            try:
+                from cuda_init_guard._system.interruptions import HandlersPostponed
+
+                with HandlersPostponed():
+                    self._make_guard()
+            finally:
+                self._waking.discard(get_ident())
+        return self._guards[0]
+
+    def _make_guard(self) -> None:
+        from cuda_init_guard._process.guard import Guard
+
+        self._guards.append(guard := Guard(self))
+        if guard is self._guards[0]:
+            self._follow_life()
+            self.undo.append(guard.stop)
+            guard.start()
+
+    def _wake_inside_import(self) -> None:
+        if self._guards or self._cannot_wake or get_ident() in self._waking:
+            return
+        try:
+            self.wake()
+        except Exception as error:
+            from cuda_init_guard._system.interruptions import pass_on_interruption
+            from cuda_init_guard._system.streams import say
+
+            pass_on_interruption(error)
+            self._cannot_wake = True
+            text = f"The guard could not start, and watches nothing: {error!r}"
+            say(f"cuda-init-guard: {text}\n")
+            self.journal.append(gap=text)
+
+    def forked(self, parent: int) -> None:
+        self._ended = False
+        self._journal = self.journal.forked(parent)
+        if self.keeps_evidence:
+            self._journal.start()
+
+    def end(self, how: str = "exit", *, concluding: bool = True) -> int:
+        """The last look and the last record. Returns the status that the verdict asks for."""
+        if self._ended:
+            return 0
+        self._ended = True
+        if self.guard:
+            self.guard.finish()
+            self.guard.native.stop()  # What Python frees on its way out is no use of CUDA.
+        if self._journal:
+            self._journal.end(how)
+        return self.conclude(self) if self.conclude and concluding else 0
+
+    def resume(self) -> None:
+        """For an end that did not come, as when an exec fails."""
+        self._ended = False
+        if self.guard:
+            self.guard.reconfigure()
+        if self._journal:
+            self._journal.end("")
 
     def close(self) -> None:
         global current
         current = None
+        if self.guard:
+            self.guard.recorder.flush()
+        if self._journal:
+            self._journal.end()
         while self.undo:
             self.undo.pop()()
         if self.run.started_here:
             self.run.clean_up()
 
     def _before_import(self, name: str, native: bool) -> None:
-        if not self._waking and (native or name == "torch"):
-            self.wake()
-        if self.guard:
-            self.guard.native.probe()
+        if native or name == "torch":
+            self._wake_inside_import()
+        if self._guards:
+            self._guards[0].native.probe()
 
     def _after_import(self, name: str, file: str) -> None:
-        if not self._waking and name == "ctypes":
-            self.wake()
-        if self.guard:
-            self.guard.imported(name, file)
+        if name == "ctypes":
+            self._wake_inside_import()
+        elif name == "_posixsubprocess" and self._life:
+            self._life.watch.hook_subprocess()
+        if self._guards:
+            self._guards[0].imported(name, file)

@@ -5,9 +5,13 @@ from cuda_init_guard._rules.early_init import EarlyInit
 from cuda_init_guard._rules.fork_after_init import ForkAfterInit
 from cuda_init_guard._rules.import_needs_device import ImportNeedsDevice
 from cuda_init_guard._rules.rule import Rule
+from cuda_init_guard._rules.stale_setting import StaleSetting
 from cuda_init_guard._rules.stale_visible_devices import StaleVisibleDevices
+from cuda_init_guard._rules.stray_context import StrayContext
 from cuda_init_guard._rules.uncalled_probe import UncalledProbe
 from cuda_init_guard._rules.unknown import UnknownRule
+
+__all__ = ["RULES", "Rule", "absorber_of", "rule_of"]
 
 RULES: dict[str, Rule] = {
     rule.name: rule
@@ -18,6 +22,8 @@ RULES: dict[str, Rule] = {
         ForkAfterInit(),
         UncalledProbe(),
         ImportNeedsDevice(),
+        StrayContext(),
+        StaleSetting(),
     )
 }
 _ABSORBERS = {rule.absorbs: rule.name for rule in RULES.values() if rule.absorbs}

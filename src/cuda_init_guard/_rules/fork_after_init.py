@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER, Incident
 from cuda_init_guard._rules import symptoms
-from cuda_init_guard._rules.fixes import DROP_PRELOAD, Fix, Kind, restart_kernel
+from cuda_init_guard._rules.fixes import DROP_PRELOAD, Fix, Kind, restart_kernel, use_shield
 from cuda_init_guard._rules.rule import Rule
 from cuda_init_guard._system.frames import LIBRARY, USER
 
@@ -19,11 +19,23 @@ if TYPE_CHECKING:
     from cuda_init_guard._model.touch import Touch
     from cuda_init_guard._system.frames import Stack
 
+# What torch, the runtime, the driver and numba say there.
+_ERRORS_IN_A_CHILD = (
+    "CUDA error: initialization error",
+    "[CUDA]: initialization error",
+    "CUDA driver initialization failed",
+    "CUDA_ERROR_NOT_INITIALIZED",
+    "cudaErrorInitializationError",
+    "CUDA initialized before forking",
+)
 _AFTER_FORK = Kind("after-fork", "run {place} after the fork")
 _NO_FORK = Kind("no-fork", "start a new interpreter (spawn or subprocess) instead of forking")
 # A module in the stack of the fork -> how to start children safely there. The first match wins.
-_FORKERS = {
-    "gunicorn": DROP_PRELOAD,
+_FORKERS: dict[str, Kind | None] = {
+    "gunicorn": Kind("post-fork", "move the call into gunicorn's post_fork hook"),
+    # These fork because a notebook's functions cannot be spawned.
+    **dict.fromkeys(("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")),
+    "multiprocess": Kind("spawn-multiprocess", 'call multiprocess.set_start_method("spawn") first'),
     "pytest_forked": Kind("clean-collection", "keep CUDA out of collection and of unforked tests"),
     "torch.utils.data": Kind(
         "spawn-loader", 'keep CUDA out of the dataset, or pass multiprocessing_context="spawn"'
@@ -49,13 +61,21 @@ class ForkAfterInit(Rule):
     trigger_label, use_label = "Fork", "Child"
 
     def touched(self, touch: Touch, history: History) -> Iterator[Incident]:
-        if touch.asks and INITIALIZES_TORCH in touch.effects:
+        if touch.refused or (touch.asks and INITIALIZES_TORCH in touch.effects):
             yield from self._used(touch, history)
 
     def returned(self, touch: Touch, result: object, history: History) -> Iterator[Incident]:
         # The parent started the driver behind torch's back, and this child now sees no GPU.
         if result is False and STARTS_DRIVER in history.frozen_by and history.driver_has_devices:
             yield from self._used(touch, history)
+
+    def raised(self, touch: Touch, error: BaseException, history: History) -> Iterator[Incident]:
+        if any(words in str(error) for words in _ERRORS_IN_A_CHILD):
+            yield from self._used(touch, history)
+
+    def fork_refused(self, stack: Stack, history: History) -> Iterator[Incident]:
+        if touch := history.frozen_by.get(INITIALIZES_TORCH) or history.frozen_by.get(POISONS_FORK):
+            yield Incident(self.name, touch, trigger=stack)
 
     def _used(self, touch: Touch, history: History) -> Iterator[Incident]:
         if (fork := history.bad_fork) is not None:
@@ -66,14 +86,20 @@ class ForkAfterInit(Rule):
         return history.bad_fork is not None
 
     def headline(self, finding: Finding) -> str:
+        if not finding.use:
+            return "a launcher refused to fork, because CUDA had been touched"
         return "a forked child tried to use CUDA that its parent had touched"
 
     def harm(self, finding: Finding) -> str:
+        if not finding.use:
+            return "No worker starts: a forked child could not use CUDA."
         return f"The child cannot use CUDA: {symptoms.in_forked_child(finding)}."
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
         yield Fix(_AFTER_FORK, finding.own_line)
-        yield Fix(_safe_start(finding), finding.trigger)
+        if kind := _safe_start(finding):
+            yield Fix(kind, finding.trigger)
+        yield from use_shield(finding)
         yield from restart_kernel(finding)
 
 
@@ -83,8 +109,12 @@ def _own_part(stack: Stack, fork: Stack) -> Stack:
     return stack[len(list(shared)) :] or stack
 
 
-def _safe_start(finding: Finding) -> Kind:
+def _safe_start(finding: Finding) -> Kind | None:
     stack = finding.trigger_stack
+    if finding.was_preloaded:
+        return DROP_PRELOAD
+    if any(site.file.startswith("Cell ") for site in stack):
+        return None  # A spawned child cannot import what a cell defines.
     if any(site.file.endswith("forkserver.py") for site in stack):
         return _FORKERS["multiprocessing.forkserver"]
     # A library or the user's code that forks by itself is not the launcher further out.

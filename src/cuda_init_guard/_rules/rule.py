@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._model.history import History
     from cuda_init_guard._model.touch import Incident, Touch
     from cuda_init_guard._rules.fixes import Fix
+    from cuda_init_guard._system.frames import Stack
 
 
 class Rule:
@@ -19,6 +20,7 @@ class Rule:
     name: str
     summary: str
     is_hazard = False  # A hazard may do harm later. Every other finding has done it.
+    variables: tuple[str, ...] = ()  # Environment variables whose writes it needs to know of.
     absorbs = ""  # A weaker rule, which is not reported for a line that breaks this one.
     see_through: tuple[str, ...] = ()  # Modules that are never the culprit.
     trigger_label = use_label = ""  # What reports call the finding's further sites.
@@ -40,12 +42,28 @@ class Rule:
         """`frame` takes the truth of a watched function."""
         return ()
 
+    def raised(self, touch: Touch, error: BaseException, history: History) -> Iterable[Incident]:
+        """In a poisoned child, `error` is being reported or ends the process."""
+        return ()
+
+    def fork_refused(self, stack: Stack, history: History) -> Iterable[Incident]:
+        """A launcher will not fork, because CUDA is initialised."""
+        return ()
+
+    def placed(self, history: History) -> Iterable[Incident]:
+        """A context has opened, or the process has chosen its card."""
+        return ()
+
     def failed_without_devices(self, touch: Touch, error: str) -> Iterable[Incident]:
         """An import that works with GPUs raised `error` with none."""
         return ()
 
     def is_waiting(self, history: History) -> bool:
         """Whether calls must be watched for this rule although the window has closed."""
+        return False
+
+    def awaits_use(self, history: History) -> bool:
+        """Whether the next call into the driver, from any library, could break this rule."""
         return False
 
     # What it says.

@@ -11,7 +11,7 @@ from cuda_init_guard._model.touch import (
     Incident,
 )
 from cuda_init_guard._rules import symptoms
-from cuda_init_guard._rules.fixes import Fix, Kind, ask_stateless, restart_kernel
+from cuda_init_guard._rules.fixes import Fix, Kind, ask_stateless, restart_kernel, use_shield
 from cuda_init_guard._rules.rule import Rule
 
 TYPE_CHECKING = False
@@ -23,7 +23,21 @@ if TYPE_CHECKING:
     from cuda_init_guard._model.touch import Touch
 
 _UNSET_MEANS = {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
-_WRITE_EARLIER = Kind("write-earlier", "run {place} before {other}")
+WRITE_EARLIER = Kind("write-earlier", "run {place} before {other}")
+_NEW_WORKER = Kind(
+    "new-worker",
+    "a pool reuses its workers: use spawn, and give each task a new one with maxtasksperchild=1 "
+    "(max_tasks_per_child=1 in an executor)",
+)
+_POOLS = {
+    "joblib": Kind(
+        "card-by-index",
+        "joblib reuses its workers: drop the write at {place}, and pick the card with "
+        'torch.device("cuda", index)',
+    ),
+    "multiprocessing.pool": _NEW_WORKER,
+    "concurrent.futures.process": _NEW_WORKER,
+}
 _GIVE_ACTOR_GPUS = Kind(
     "give-actor-gpus",
     "This is the usual Ray case: an actor with num_gpus=0 imports under an empty list. "
@@ -55,6 +69,9 @@ class StaleVisibleDevices(Rule):
             _changes(kept, history) for kept in (CACHES_COUNT, STARTS_DRIVER)
         )
 
+    def awaits_use(self, history: History) -> bool:
+        return not history.used_since_write and bool(_changes(STARTS_DRIVER, history))
+
     def headline(self, finding: Finding) -> str:
         variables = " and ".join(change.variable for change in finding.changes)
         if STARTS_DRIVER in finding.effects:
@@ -65,14 +82,19 @@ class StaleVisibleDevices(Rule):
         if STARTS_DRIVER not in finding.effects:
             larger = f"If that is the larger, it ends in {symptoms.COUNT_ASSERT}."
             return f"{symptoms.torch_release(finding)} keeps the old count. {larger}"
-        if _was_empty(finding):
+        if _emptied(finding):
             return f"The empty list stays in force, which ends in {symptoms.NO_GPUS}."
         return "The driver ignores the new value, so work silently lands on the old list's GPUs."
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
-        yield Fix(_WRITE_EARLIER, finding.trigger, finding.own_line)
+        pools = (kind for name, kind in _POOLS.items() if _wrote_in(finding, name))
+        if reused := next(pools, None):  # Whatever a task does first, an earlier one came before.
+            yield Fix(reused, finding.trigger)
+            return
+        yield Fix(WRITE_EARLIER, finding.trigger, finding.own_line)
         yield from ask_stateless(finding)
-        if _was_empty(finding):
+        yield from use_shield(finding)
+        if any(change.old == "" for change in _emptied(finding)):
             yield Fix(_GIVE_ACTOR_GPUS)
         yield from restart_kernel(finding)
 
@@ -91,11 +113,12 @@ def _changes(kept: str, history: History) -> list[Change]:
     """The differences that make the state `kept` (the count, or the driver's list) wrong."""
     if not (touch := history.frozen_by.get(kept)):
         return []
-    then, now = touch.variables, history.variables
+    changes = filter(None, (history.change(name, touch) for name in history.device_variables))
     return [
-        Change(name, then[name], now[name])
-        for name in history.device_variables
-        if _meaning(kept, name, then[name]) != _meaning(kept, name, now[name])
+        change
+        for change in changes
+        if _meaning(kept, change.variable, change.old)
+        != _meaning(kept, change.variable, change.new)
     ]
 
 
@@ -111,5 +134,10 @@ def _meaning(kept: str, name: str, value: str | None) -> object:
     return len(listed) if kept == CACHES_COUNT else listed
 
 
-def _was_empty(finding: Finding) -> bool:
-    return any(c.old == "" and c.variable not in _UNSET_MEANS for c in finding.changes)
+def _emptied(finding: Finding) -> list[Change]:
+    """The changes from a list that hid every card, such as "" or "-1"."""
+    return [c for c in finding.changes if _meaning(STARTS_DRIVER, c.variable, c.old) == []]
+
+
+def _wrote_in(finding: Finding, package: str) -> bool:
+    return any(site.is_in(package) for site in finding.trigger_stack)

@@ -11,11 +11,12 @@ NO_GPUS = '"No CUDA GPUs are available"'
 _FORK_ERROR = '"Cannot re-initialize CUDA in forked subprocess"'
 _DRIVER_ERROR = '"CUDA driver initialization failed"'
 # After these torch does not know that a fork is unsafe, and it is the driver that refuses.
-_UNKNOWN_TO_TORCH = ("cuInit", "backward", "grad", "show")
+_UNKNOWN_TO_TORCH = ("backward", "grad", "show")
 
 
 def in_forked_child(finding: Finding) -> str:
-    return _DRIVER_ERROR if finding.call.endswith(_UNKNOWN_TO_TORCH) else _FORK_ERROR
+    unknown = finding.call.startswith("cu") or finding.call.endswith(_UNKNOWN_TO_TORCH)
+    return _DRIVER_ERROR if unknown else _FORK_ERROR
 
 
 def torch_release(finding: Finding) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from cuda_init_guard._system.interruptions import pass_on_interruption
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -18,7 +20,9 @@ class DriverProbe:
 
     def __init__(self) -> None:
         self._count: Any = None
+        self._driver: Any = None
         self._result: Any = None
+        self._flags: Any = None
         self._supported = sys.platform.startswith("linux")
         self._installed = True
         self._modules_at_last_look = 0
@@ -30,7 +34,25 @@ class DriverProbe:
             return False
         status = self._count(self._result)
         self.has_devices = status == _SUCCESS
-        return status in (_SUCCESS, _NO_DEVICE)
+        return status in (_SUCCESS, _NO_DEVICE) or self._start_has_failed()
+
+    def _start_has_failed(self) -> bool:
+        """After a `cuInit` that found no card, only this call stops answering NOT_INITIALIZED."""
+        exchange = getattr(self._driver, "cuThreadExchangeStreamCaptureMode", None)
+        self._result[0] = 0
+        # The second exchange puts the thread's mode back.
+        return bool(exchange and exchange(self._result) == exchange(self._result) == _SUCCESS)
+
+    def contexts(self) -> list[int]:
+        """The cards on which this process holds a primary context."""
+        if not (self.started() and self.has_devices):
+            return []
+        state, active = self._driver.cuDevicePrimaryCtxGetState, self._result
+        return [
+            card
+            for card in range(self._result[0])
+            if state(card, self._flags, active) == _SUCCESS and active[0]
+        ]
 
     def _look(self, thorough: bool) -> bool:
         # A failed look-up takes 35 us: too much for each import on a machine with no driver.
@@ -43,14 +65,17 @@ class DriverProbe:
             import ctypes
 
             # PyDLL keeps the GIL, so that looking does not reorder the program's threads.
-            self._count = ctypes.PyDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY).cuDeviceGetCount
+            driver = ctypes.PyDLL(_LIBRARY, os.RTLD_NOLOAD | os.RTLD_LAZY)
+            count = driver.cuDeviceGetCount
         except ImportError:
             self._supported = False
         except AttributeError:
             pass  # ctypes is still being imported.
         except OSError as error:
+            pass_on_interruption(error)
             # glibc names the library only when it cannot find the file.
             self._installed = _LIBRARY not in str(error)
         else:
-            self._result = ctypes.pointer(ctypes.c_int())
+            self._result, self._flags = (ctypes.pointer(ctypes.c_int()) for _ in range(2))
+            self._driver, self._count = driver, count
         return bool(self._count)

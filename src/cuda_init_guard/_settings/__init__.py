@@ -4,11 +4,13 @@ Every armed interpreter imports this file and `sources`. The table in `options` 
 there is a value to parse.
 """
 
+import os
+
 from cuda_init_guard._base import SetupError, unknown
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from typing import Any
 
 SWITCH = "CUDA_INIT_GUARD"
@@ -16,6 +18,8 @@ MODES = ("warn", "raise", "fail")
 ON_WORDS = ("1", "true", "on", "yes")
 OFF_WORDS = ("", "0", "false", "off", "no")
 MAX_CARDS = 64
+ALLOW_FILE = "allow"  # In a run's scratch folder, for a list that is too long for a variable.
+_LONGEST_VARIABLE = 16_000
 
 
 def variable(name: str) -> str:
@@ -54,13 +58,30 @@ class Settings:
         """The capability of each simulated card, in the form that the simulator reads."""
         return ",".join((self.simulate_capability.split(",") * MAX_CARDS)[: self.simulate_gpus])
 
-    def variables(self) -> dict[str, str]:
+    @property
+    def wants_report(self) -> bool:
+        return bool(self.output) or self.format != "text"
+
+    @property
+    def wants_verdict(self) -> bool:
+        """Whether "clean" will be said, by a status, a report or whoever reads the journal."""
+        return self.mode != "warn" or bool(self.journal) or self.wants_report
+
+    def variables(self, make_scratch: "Callable[[], str]") -> dict[str, str]:
         """The environment that arms a child process with these settings."""
-        return {SWITCH: self.mode} | {
+        variables = {SWITCH: self.mode} | {
             variable(name): ",".join(value) if isinstance(value, (dict, list)) else str(value)
             for name, value in self.given.items()
             if name != "mode"
         }
+        if len(patterns := variables.get(variable("allow"), "")) > _LONGEST_VARIABLE:
+            # The system limits a variable's length, and would refuse to start any process.
+            path = f"{make_scratch()}/{ALLOW_FILE}"
+            with open(draft := f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
+                file.write(patterns)
+            os.replace(draft, path)
+            variables[variable("allow")] = ""
+        return variables
 
 
 def switched_on(word: str, where: str) -> "dict[str, Any]":

@@ -3,7 +3,7 @@
 import os
 
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._settings import MODES, SWITCH, Settings, switched_on, variable
+from cuda_init_guard._settings import ALLOW_FILE, MODES, SWITCH, Settings, switched_on, variable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,13 +18,25 @@ def load(arguments: "Mapping[str, Any]") -> Settings:
     return Settings(_from_file() | _from_environment() | dict(arguments))
 
 
-def load_for_program(arguments: "Mapping[str, Any]", *, is_child: bool) -> Settings:
-    """As `load`, for a program that may be in production."""
+def load_for_program(arguments: "Mapping[str, Any]", scratch: str | None) -> Settings:
+    """As `load`, for a program that may be in production. A child has its run's `scratch`."""
     # A child has its parent's settings in its environment, whatever its working folder.
-    stored = {} if is_child else _from_file()
+    stored = _from_file() if scratch is None else _long_allow_list(scratch)
     for name in ("simulate-gpus", "shield"):  # What a file says for CI must not alter production.
         stored.pop(name, None)
     return Settings(stored | _from_environment() | dict(arguments))
+
+
+def _long_allow_list(scratch: str) -> "dict[str, Any]":
+    """Without the file, as on another host, a process accepts less and never more."""
+    if os.environ.get(variable("allow")) != "" or not os.path.isfile(f"{scratch}/{ALLOW_FILE}"):
+        return {}
+    from cuda_init_guard._system.platform import is_private
+
+    if not is_private(os.lstat(scratch)):
+        return {}
+    with open(f"{scratch}/{ALLOW_FILE}", encoding="utf-8") as file:
+        return {"allow": dict.fromkeys(file.read().split(","), "")}
 
 
 def _from_environment() -> "dict[str, Any]":

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -33,6 +33,24 @@ def within(context: Callable[[], AbstractContextManager[Any]], function: _Functi
             except BaseException as error:
                 resume, value = steps.throw, error
 
-    kinds = {inspect.iscoroutinefunction: coroutine, inspect.isgeneratorfunction: generator}
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        steps = function(*args, **kwargs)
+        resume, value = steps.asend, None
+        while True:
+            with context():
+                try:
+                    item = await resume(value)
+                except StopAsyncIteration:
+                    return
+            try:
+                resume, value = steps.asend, (yield item)
+            except BaseException as error:
+                resume, value = steps.athrow, error
+
+    kinds: dict[Callable[[object], bool], Any] = {
+        inspect.iscoroutinefunction: coroutine,
+        inspect.isgeneratorfunction: generator,
+        inspect.isasyncgenfunction: async_generator,
+    }
     wrapper = next((kind for matches, kind in kinds.items() if matches(function)), plain)
     return cast(_Function, functools.wraps(function)(wrapper))

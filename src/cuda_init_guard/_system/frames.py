@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Container
 from types import FrameType
 from typing import NamedTuple
 
@@ -96,7 +97,7 @@ def is_importing(stack: Stack) -> bool:
     return False
 
 
-def running_module(stack: Stack, traced_files: frozenset[str]) -> Stack:
+def running_module(stack: Stack, traced_files: Container[str]) -> Stack:
     """Imports are probed at both ends, so an unseen start was in the innermost module's code."""
     for index in range(len(stack) - 1, -1, -1):
         frame = stack[index]

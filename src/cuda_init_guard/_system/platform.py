@@ -59,9 +59,9 @@ def wait_for(pids: "list[int] | set[int]", seconds: float) -> list[int]:
     import time
 
     deadline = time.monotonic() + seconds
-    while (pids := list(filter(is_alive, pids))) and time.monotonic() < deadline:
+    while (left := list(filter(is_alive, pids))) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return pids
+    return left
 
 
 def die_with_parent() -> None:

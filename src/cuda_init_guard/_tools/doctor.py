@@ -113,7 +113,7 @@ def _hook_and_torch(has_gpu: bool) -> Iterator[Check]:
         environment = launch.guarded_environment(Settings({"journal": run.scratch}), run)
         code = f"import sys; sys.path.append({run.scratch!r}); import doctor_control"
         torch = _python("-c", code, environment=environment)
-        reader.read_run(run.name, run.scratch)
+        reader.read_run(run)
     report = reader.report()
     caught = any(finding.culprit.module == "doctor_control" for finding in report.findings)
     reinstall = "Reinstall cuda-init-guard with this interpreter's pip, without --target"

@@ -32,7 +32,7 @@ def new_run(printing: str, *, may_leave_daemons: bool = False) -> Iterator[Run]:
 
 def check_journal_folder(folder: str) -> None:
     try:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o775, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as trial:
             trial.write(b"\n")
     except OSError as error:
@@ -53,4 +53,5 @@ def guarded_environment(settings: Settings, run: Run) -> dict[str, str]:
         environment |= build.variables(settings.cards, environment)
     trees = f"{environment.get(platform.TREE_VARIABLE, '')} {run.name}".strip()
     environment[platform.TREE_VARIABLE] = trees
-    return environment | settings.variables() | {RUN_VARIABLE: str(run)}
+    run.mode = settings.mode
+    return environment | settings.variables(run.make_scratch) | {RUN_VARIABLE: str(run)}

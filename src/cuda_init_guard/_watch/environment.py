@@ -1,56 +1,56 @@
 """Follows writes to some environment variables."""
 
-from __future__ import annotations
-
 import os
+from collections.abc import Callable, Iterable
+from typing import Any
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from cuda_init_guard._watch.hooks import Hook, hook_all
 
 
 class EnvironmentWatch:
-    """`os.environ` writes through `os.putenv` and `os.unsetenv`, so these two see everything.
+    """`os.environ` writes through three functions of `os`, so these see everything.
 
     An audit hook would too, but it can never be removed and slows the whole interpreter.
     """
 
     def __init__(
         self,
-        names: tuple[str, ...],
+        names: Iterable[str],
         before: Callable[[], None],
         after: Callable[[str, str | None], None],
     ) -> None:
         self.values = {name: os.environ.get(name) for name in names}
-        self._names = {name.encode(): name for name in names}
+        self._names = {name.encode(): name for name in self.values}
         self._before, self._after = before, after
-        self._wrappers: dict[str, Any] = {}
+        self._hooks: list[Hook] = []
 
     def install(self) -> None:
-        for name in ("putenv", "unsetenv"):
-            self._wrappers[name] = self._wrap(getattr(os, name))
-            setattr(os, name, self._wrappers[name])
+        handlers = {"putenv": self._write, "unsetenv": self._write, "_clearenv": self._clear}
+        self._hooks = hook_all(os, handlers)
 
     def remove(self) -> None:
-        while self._wrappers:
-            name, wrapper = self._wrappers.popitem()
-            if getattr(os, name) is wrapper:
-                setattr(os, name, wrapper.__wrapped__)
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def _wrap(self, original: Any) -> Any:
-        def write(key: Any, /, *new: Any) -> None:
-            name = self._names.get(os.fsencode(key)) if self._wrappers else None
-            value = os.fsdecode(new[0]) if name and new else None
-            if not name or value == self.values[name]:
-                original(key, *new)
-                return
+    def catch_up(self) -> None:
+        """Where somebody has replaced a hook, a write may have gone round it."""
+        if not all(hook.in_place for hook in self._hooks):
+            self._change({name: os.environ.get(name) for name in self.values}, lambda: None)
+
+    def _write(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
+        texts = [os.fsencode(arg) for arg in args if isinstance(arg, str | bytes | os.PathLike)]
+        name = self._names.get(texts[0]) if texts else None
+        value = os.fsdecode(texts[1]) if name and texts[1:] else None
+        self._change({name: value} if name else {}, lambda: original(*args, **kwargs))
+
+    def _clear(self, original: Any) -> None:
+        self._change(dict.fromkeys(self.values), original)
+
+    def _change(self, new: dict[str, str | None], write: Callable[[], object]) -> None:
+        changed = {name: value for name, value in new.items() if value != self.values[name]}
+        if changed:
             self._before()
-            original(key, *new)
+        write()
+        for name, value in changed.items():
             self.values[name] = value
             self._after(name, value)
-
-        write.__name__ = write.__qualname__ = original.__name__
-        write.__module__, write.__doc__ = "os", original.__doc__
-        write.__wrapped__ = original  # type: ignore[attr-defined]
-        return write

@@ -1,40 +1,48 @@
 """Changes the exit status from an atexit handler, where `sys.exit` has no effect."""
 
-from __future__ import annotations
-
 import os
 import sys
+
+from cuda_init_guard._watch.hooks import Hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any
 
-_requested = 0
+# The last status given to sys.exit() on the main thread, and that thread's outermost frame.
+_request: "tuple[int, FrameType] | None" = None
 
 
-def remember_requests() -> Callable[[], None]:
+def remember_requests() -> "list[Callable[[], None]]":
     """An atexit handler cannot see the program's own status, which should win. Returns undo."""
-    original = sys.exit
+    return [] if isinstance(sys.exit, Hook) else [Hook(sys, "exit", _request_exit).remove]
 
-    def request_exit(status: Any = None, /) -> Any:
-        global _requested
-        _requested = status % 256 if isinstance(status, int) else 0
-        original(status)
 
-    def undo() -> None:
-        if sys.exit is request_exit:
-            sys.exit = original
+def _request_exit(original: "Any", status: "Any" = None, /) -> None:
+    global _request
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    if frame.f_globals.get("__name__") != "threading":
+        _request = status % 256 if isinstance(status, int) else 0, frame
+    original(status)
 
-    request_exit.__name__ = request_exit.__qualname__ = "exit"
-    request_exit.__module__, request_exit.__doc__ = "sys", original.__doc__
-    sys.exit = request_exit
-    return undo
+
+def _requested() -> int:
+    """0 where the program caught that exit: its outermost frame then returned, or crashed."""
+    if not _request or hasattr(sys, "last_value"):
+        return 0
+    from opcode import opname
+
+    status, frame = _request
+    return 0 if opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN") else status
 
 
 def force(status: int) -> None:
     """Lets Python shut down as usual, flushing its files, and then exits with `status`."""
-    status = _requested or status
+    status = _requested() or status
     try:
         import ctypes
 

@@ -16,7 +16,13 @@ if TYPE_CHECKING:
 
 _bootstrap: "Any" = sys.modules["_frozen_importlib"]
 _HELPERS = ("_ModuleLockManager", "_call_with_frames_removed")
-_UNWATCHED = sys.stdlib_module_names | {"cuda_init_guard"}
+_LATER_HELPERS = ("_HierarchicalLockManager",)  # From Python 3.15 on, for submodules.
+_AWAITED = ("ctypes", "_posixsubprocess")  # Of the standard library, only these are reported.
+
+
+def _is_watched(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package not in sys.stdlib_module_names and package != "cuda_init_guard"
 
 
 class ImportWatch:
@@ -35,11 +41,20 @@ class ImportWatch:
     def installed(self) -> bool:
         return bool(self._originals)
 
+    @property
+    def was_undone(self) -> bool:
+        """Whether somebody has put importlib's own helpers back."""
+        return any(getattr(_bootstrap, name) is old for name, old in self._originals.items())
+
     def install(self) -> bool:
         if all(hasattr(_bootstrap, name) for name in _HELPERS):
-            self._originals = {name: getattr(_bootstrap, name) for name in _HELPERS}
-            _bootstrap._ModuleLockManager = self._lock_manager(_bootstrap._ModuleLockManager)
-            _bootstrap._call_with_frames_removed = self._module_runner()
+            names = [name for name in (*_HELPERS, *_LATER_HELPERS) if hasattr(_bootstrap, name)]
+            self._originals = originals = {name: getattr(_bootstrap, name) for name in names}
+            ours: dict[str, Any] = {
+                n: self._lock_manager(originals[n]) for n in names if "Lock" in n
+            }
+            ours["_call_with_frames_removed"] = self._module_runner()
+            vars(_bootstrap).update(ours)
         return self.installed
 
     def remove(self) -> None:
@@ -55,21 +70,24 @@ class ImportWatch:
             def __init__(self, name: str) -> None:
                 self._name = name
                 self._lock = original(name)
-                self._watched = name.partition(".")[0] not in _UNWATCHED
+                self._watched = _is_watched(name)
                 self._outermost = self._watched and get_ident() not in watch.under_way
 
             def __enter__(self) -> None:
                 if self._watched:
                     watch._before(self._name, False)
+                older = set(sys._current_frames()) if self._outermost else None
+                thread = get_ident()
+                # Last, so that no signal handler can raise with the lock taken.
                 self._lock.__enter__()
-                if self._outermost:
-                    watch.under_way[get_ident()] = set(sys._current_frames())
+                if older is not None:
+                    watch.under_way[thread] = older
 
             def __exit__(self, *error: object) -> None:
                 self._lock.__exit__(*error)
                 if self._outermost:
                     watch.under_way.pop(get_ident(), None)
-                if watch.installed and (self._watched or self._name == "ctypes"):
+                if watch.installed and (self._watched or self._name in _AWAITED):
                     file = namespace_of(sys.modules.get(self._name)).get("__file__")
                     watch._after(self._name, file if isinstance(file, str) else "")
 
@@ -101,7 +119,7 @@ class ImportWatch:
             name, file = (namespace_of(args[0]).get(key) for key in ("__name__", "__file__"))
         else:
             return None
-        if not isinstance(name, str) or name.partition(".")[0] in _UNWATCHED:
+        if not isinstance(name, str) or not _is_watched(name):
             return None
         self._before(name, function is not exec)
         return name, str(file)
@@ -109,6 +127,14 @@ class ImportWatch:
     def _leaving(self, name: str, file: str) -> None:
         if self.installed:
             self._after(name, file)
+
+
+def native_module_loading(frame: "Any") -> tuple[str, str] | None:
+    """(name, file) of the extension whose own code `frame`, if it is importlib's, is running."""
+    if frame.f_code.co_name != "_call_with_frames_removed":
+        return None
+    module: tuple[str, str] | None = frame.f_locals.get("module")
+    return module
 
 
 def namespace_of(module: object) -> "dict[str, Any]":

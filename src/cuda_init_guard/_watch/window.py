@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import sys
+import time
 from _thread import get_ident
+from itertools import takewhile
 
 from cuda_init_guard._model.touch import BEFORE_READY, BEFORE_TARGET, IMPORTING, When
-from cuda_init_guard._system.frames import MAIN_MODULES, capture, is_import_machinery, is_importing
+from cuda_init_guard._system.frames import (
+    MAIN_MODULES,
+    STDLIB,
+    USER,
+    capture,
+    is_import_machinery,
+    is_importing,
+    origin,
+)
 from cuda_init_guard._watch.imports import namespace_of
 
 TYPE_CHECKING = False
@@ -19,6 +29,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._watch.imports import ImportWatch
 
 
+_PAUSE = 0.01  # Twice the interval at which Python switches threads.
 _PHASES = {"imports": IMPORTING, "ready": BEFORE_READY}
 
 
@@ -50,21 +61,40 @@ class Window:
         return When(phase) if phase else When(BEFORE_TARGET, self.until)
 
     def _is_early(self, stack: Stack) -> bool:
-        if not self.open or self.until != "imports":
-            return self.open
+        return self.open and (self.until != "imports" or is_importing(self._own_part(stack)))
+
+    def _own_part(self, stack: Stack) -> Stack:
         depth = len(self._inherited)
-        if is_importing(stack[depth:] if stack[:depth] == self._inherited else stack):
-            return True
-        # A thread that an import started, and may be waiting for, is part of that import.
+        return stack[depth:] if stack[:depth] == self._inherited else stack
+
+    def is_deferred(self, stack: Stack) -> bool:
+        """The outermost import stands in a function of the user's: the very fix that we advise."""
+        before = list(takewhile(lambda f: not is_import_machinery(f), self._own_part(stack)))
+        callers = [frame for frame in before if origin(frame) != STDLIB]
+        if self.until != "imports" or not callers or origin(caller := callers[-1]) != USER:
+            return False
+        is_function = caller.function != "<module>" and not caller.is_class_body
+        return is_function and all(frame.function != "__getattr__" for frame in callers)
+
+    def with_importer(self, stack: Stack) -> Stack:
+        """A thread that works for an import is part of it, and its stack carries on that one's."""
+        if not self.open or is_importing(stack):
+            return stack
         me = get_ident()
-        return any(
-            is_importing(capture(frame))
-            for thread, older in self._imports.under_way.copy().items()
-            if me not in older and (frame := sys._current_frames().get(thread))
-        )
+        for thread, older in self._imports.under_way.copy().items():
+            importer = _stack_of(thread) if thread != me else []
+            if is_importing(importer) and (me not in older or _waits_for(stack, importer, thread)):
+                return [*importer, *stack]
+        return stack
+
+    @property
+    def others_are_importing(self) -> bool:
+        return bool(self._imports.under_way.keys() - {get_ident()})
 
     def forked(self) -> None:
         """A child that an import forks to ask its question safely is not part of the import."""
+        for thread in self._imports.under_way.keys() - {get_ident()}:
+            del self._imports.under_way[thread]
         stack = capture() if self.open else []
         depths = [depth for depth, frame in enumerate(stack, 1) if is_import_machinery(frame)]
         self._inherited = stack[: max(depths, default=0)]
@@ -155,6 +185,25 @@ class Window:
         previous = sys.getprofile()
         self._unhook = lambda: sys.setprofile(previous) if sys.getprofile() is profile else None
         sys.setprofile(profile)
+
+
+def _stack_of(thread: int) -> Stack:
+    frame = sys._current_frames().get(thread)
+    return capture(frame) if frame else []
+
+
+def _waits_for(stack: Stack, importer: Stack, thread: int) -> bool:
+    """An older thread runs the importing module's code, or that module is standing still."""
+    loading = {frame.file for frame in importer if frame.function == "<module>"} - {
+        importer[0].file
+    }
+    if any(frame.file in loading for frame in stack):
+        return True
+    time.sleep(_PAUSE)  # It may have handed the work over, and not begun to wait yet.
+    importer[:] = _stack_of(thread)
+    time.sleep(_PAUSE)
+    is_still = is_importing(importer) and importer == _stack_of(thread)
+    return is_still and not is_import_machinery(importer[-1])
 
 
 def _static_attribute(owner: object, name: str) -> Any:

@@ -125,10 +125,11 @@ def _package_paths(job: Job) -> dict[str, list[str]]:
 def _record_failure(session: Session, folder: str, error: BaseException) -> None:
     touch = Touch("import", (), errors.stack_of(error), {})
     cause, ledger = errors.describe(errors.causes(error)[-1]), session.wake().recorder.ledger
-    journal = Writer(folder, session.run.name, session.run.scratch)
+    journal = Writer(session.run, folder)
     found = (i for rule in RULES.values() for i in rule.failed_without_devices(touch, cause))
     for number, incident in enumerate(found):
         journal.append(finding=records.encode(ledger.build(incident)), id=number)
+    journal.end()
 
 
 def _main(folder: str) -> None:

@@ -99,10 +99,11 @@ def _keep(journals: list[str], gaps: list[str], notes: list[str], folder: str) -
     except OSError as error:
         raise SetupError(f"cannot write the journal {folder}: {error}") from None
     if gaps or notes:
-        writer = Writer(folder, Run.new("").name, folder)
+        writer = Writer(Run.new(""), folder)
         for gap in gaps:
             writer.append(gap=gap)
         for note in notes:
             writer.append(note=note)
+        writer.end()
         if writer.failure:
             raise SetupError(writer.failure)

@@ -1,0 +1,59 @@
+"""`stray-context`."""
+
+from __future__ import annotations
+
+from cuda_init_guard._model.touch import Incident
+from cuda_init_guard._rules.fixes import Fix, Kind
+from cuda_init_guard._rules.rule import Rule
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.history import History
+
+_MAP_LOCATION = Kind("map-location", 'pass map_location="cpu" to torch.load at {place}')
+_SET_IN_THREAD = Kind(
+    "set-device-in-thread",
+    "a new thread starts on card 0: call torch.cuda.set_device(local_rank) in it before {place}",
+)
+_SET_FIRST = Kind(
+    "set-device-first",
+    "call torch.cuda.set_device(local_rank) before {place}, and name no other card there",
+)
+
+
+class StrayContext(Rule):
+    """A rank holds a context on card 0, beside the one on its own card."""
+
+    name = "stray-context"
+    summary = "A rank opened a context on card 0 as well as on its own card."
+
+    def level(self, effects: Sequence[str]) -> str:
+        return "warning"
+
+    def placed(self, history: History) -> Iterator[Incident]:
+        if not history.rank:
+            return
+        own = history.rank.local if history.chosen_card is None else history.chosen_card
+        # Until it uses its own card, its list may hold that card alone, as number 0.
+        if own and own in history.contexts and 0 in history.contexts:
+            yield Incident(self.name, history.contexts[0])
+
+    def headline(self, finding: Finding) -> str:
+        return "a rank opened a context on card 0, which is not its own"
+
+    def harm(self, finding: Finding) -> str:
+        return (
+            "Each such rank keeps about half a gigabyte or more on card 0, and whatever it puts "
+            'there. Rank 0 is then the first to meet "CUDA out of memory".'
+        )
+
+    def fixes(self, finding: Finding) -> Iterator[Fix]:
+        if finding.ran_in("torch.serialization"):
+            yield Fix(_MAP_LOCATION, finding.culprit)
+        else:
+            yield Fix(
+                _SET_IN_THREAD if finding.ran_in("threading") else _SET_FIRST, finding.own_line
+            )
