@@ -61,6 +61,10 @@ class Story:
         self.history.add(touch)
         return found
 
+    def open(self, card, line=1):
+        self.history.opened(card, Touch("cudaSetDevice", DRIVER, [own("app", line)], {}))
+        return [incident for rule in RULES.values() for incident in rule.placed(self.history)]
+
     def write(self, value, name="CUDA_VISIBLE_DEVICES", line=50):
         self.history.wrote(name, value, [own("app", line)])
 

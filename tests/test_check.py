@@ -150,7 +150,7 @@ def test_recursive_does_not_fork_from_a_parent_that_was_touched(package):
     )
     result = package.check("-r", "pkg", *SIMULATED, env={"PYTHONPATH": "hook"})
     assert result.report["complete"]
-    assert [f["culprit"]["module"] for f in result.findings] == ["toucher"]
+    assert [f["culprit"]["module"] for f in result.findings if f["first"]] == ["toucher"]
 
 
 def test_progress_shows_on_a_terminal_only(package):

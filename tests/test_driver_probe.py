@@ -4,7 +4,7 @@ import sysconfig
 
 import pytest
 
-from support import CU_INIT, ENVS, SIMULATED, unannounced_driver
+from support import CU_INIT, ENVS, SIMULATED, simulator_variables, unannounced_driver
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_the_probe_does_not_load_the_driver(project):
     project.modules(
         library="", main="import ctypes, library; print(open('/proc/self/maps').read())"
     )
-    findable = {"LD_PRELOAD": "", "CUDA_INIT_GUARD": "fail"}
+    findable = simulator_variables("9.0") | {"LD_PRELOAD": "", "CUDA_INIT_GUARD": "fail"}
     assert "libcuda" not in project.python("main.py", env=findable).out
     project.modules(library=CU_INIT)
     loaded = project.python("main.py", env=findable)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cuda_init_guard._model.history import IMPORTS_TORCH, Rank
 from cuda_init_guard._model.touch import (
     BEFORE_READY,
     COUNT,
@@ -105,13 +106,103 @@ def test_stateless_is_not_advised_for_a_line_that_the_user_cannot_edit():
         (["multiprocessing.popen_fork"], "spawn"),
         (["concurrent.futures.process", "multiprocessing.popen_fork"], "spawn-executor"),
         (["torch.utils.data.dataloader", "multiprocessing.popen_fork"], "spawn-loader"),
-        (["gunicorn.arbiter"], "drop-preload"),
+        (["gunicorn.arbiter"], "post-fork"),
+        (["datasets.arrow_dataset", "multiprocess.popen_fork"], "spawn-multiprocess"),
         ([], "no-fork"),
     ],
 )
 def test_the_fix_fits_whoever_forked(modules, kind):
     stack = [site(), *(site(module, origin="stdlib") for module in modules)]
     assert kinds(finding("fork-after-init", trigger_stack=stack)) == ["after-fork", kind]
+
+
+def test_preload_is_blamed_only_where_it_is_on():
+    loading = [site("gunicorn.arbiter", function="setup", origin="library"), site()]
+    assert "drop-preload" in kinds(finding("fork-after-init", stack=loading))
+    in_worker = [site("gunicorn.arbiter", function="spawn_worker", origin="library"), site()]
+    assert "drop-preload" not in kinds(finding("fork-after-init", stack=in_worker))
+
+
+def test_a_notebook_launcher_is_not_told_to_spawn():
+    stack = [
+        site(),
+        site("accelerate.launchers", origin="library"),
+        site("multiprocessing", origin="stdlib"),
+    ]
+    assert kinds(finding("fork-after-init", trigger_stack=stack)) == ["after-fork"]
+
+
+@pytest.mark.parametrize(
+    ("module", "kind"),
+    [("joblib.parallel", "card-by-index"), ("multiprocessing.pool", "new-worker")],
+)
+def test_a_reused_worker_is_not_told_to_write_earlier(module, kind):
+    assert kinds(finding("stale-visible-devices", trigger_stack=[site(module)])) == [kind]
+
+
+@pytest.mark.parametrize(("old", "hidden"), [("-1", True), ("", True), ("0", False)])
+def test_a_list_that_hid_every_card_is_described_as_one(old, hidden):
+    found = finding("stale-visible-devices", changes=[Change("CUDA_VISIBLE_DEVICES", old, "1")])
+    assert ("No CUDA GPUs are available" in advice.harm(found)) == hidden
+    assert ("give-actor-gpus" in kinds(found)) == (old == "")
+
+
+@pytest.mark.parametrize(
+    ("has_context", "uses_first", "stale"),
+    [(True, False, False), (False, False, True), (True, True, True)],
+)
+def test_a_write_for_a_child(has_context, uses_first, stale):
+    story = Story()
+    story.touch(INIT)
+    if has_context:
+        story.open(0)
+    story.write("3")
+    if uses_first:
+        story.history.used()
+    story.history.started_child()
+    assert names(story.touch(DRIVER)) == ["stale-visible-devices"] * stale
+    story.write("2")
+    assert names(story.touch(DRIVER)) == ["stale-visible-devices"]
+
+
+@pytest.mark.parametrize(
+    ("rank", "chosen", "cards", "stray"),
+    [
+        (Rank(1, 1), None, [0, 1], True),
+        (Rank(5, None), 1, [1, 0], True),
+        (Rank(1, 1), 2, [2, 3], False),
+        (Rank(1, 1), None, [0], False),
+        (Rank(1, 1), 0, [0, 1], False),
+        (Rank(0, 0), None, [0, 1], False),
+        (None, 1, [0, 1], False),
+    ],
+)
+def test_a_stray_context(rank, chosen, cards, stray):
+    story = Story()
+    story.history.rank, story.history.chosen_card = rank, chosen
+    found = [incident for card in cards for incident in story.open(card, line=10 + card)]
+    assert [(i.rule, i.touch.stack[0].line) for i in found] == [("stray-context", 10)] * stray
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "before", "line"),
+    [
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", (), 1),
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:native", (), None),
+        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64", DRIVER, None),
+        ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64", INIT, 2),
+        ("CUDA_MODULE_LOADING", "EAGER", COUNT, None),
+        ("CUDA_MODULE_LOADING", "EAGER", DRIVER, 2),
+    ],
+)
+def test_a_setting_is_stale_after_its_own_moment(name, value, before, line):
+    story = Story()
+    story.touch((IMPORTS_TORCH,), line=1)
+    story.touch(before, line=2)
+    story.write(value, name)
+    assert story.touch(COUNT) == []
+    found = [(i.rule, i.touch.stack[0].line) for i in story.touch(INIT, line=3)]
+    assert found == [("stale-setting", line)] * bool(line)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -20,7 +20,7 @@ from cuda_init_guard._system.frames import (
     running_module,
 )
 from cuda_init_guard._system.machine import machine_gpus
-from cuda_init_guard._watch.imports import namespace_of, native_module_loading
+from cuda_init_guard._watch.imports import native_module_loading
 
 _START, _CONTEXT = "cuInit", "cuDevicePrimaryCtxRetain"
 
@@ -154,5 +154,5 @@ def _stack() -> Stack:
 
 def _script() -> Stack:
     """At exit no frame is left, and all that is known is that no import did it."""
-    file = namespace_of(sys.modules.get("__main__")).get("__file__") or "<string>"
-    return [Frame(str(file), 0, "<module>", "__main__")]
+    script = next(iter(sys.argv), "")
+    return [Frame(script if script.endswith(".py") else "<string>", 0, "<module>", "__main__")]

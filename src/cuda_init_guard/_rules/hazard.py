@@ -8,6 +8,7 @@ from cuda_init_guard._model.touch import (
     BEFORE_TESTS,
     FORBIDDEN,
     IMPORTING,
+    IN_SHIELD,
     Incident,
     When,
 )
@@ -43,6 +44,7 @@ _PHASES = {
     BEFORE_TESTS: ("before the first test", DEFER),
     BEFORE_READY: ("before ready()", _AFTER_ENGINE),
     BEFORE_TARGET: ("before {}", _AFTER_ENGINE),
+    IN_SHIELD: ("inside shield()", _OUT_OF_BLOCK),
     FORBIDDEN: ("inside forbid()", _OUT_OF_BLOCK),
 }
 _ANY_PHASE = ("too early", _AFTER_ENGINE)  # For one that a later release names.
