@@ -35,7 +35,7 @@ def test_on_a_real_gpu(project):
 
 
 @pytest.mark.cuda_build
-@pytest.mark.parametrize("environment", ["torch23", "torch214"])
+@pytest.mark.parametrize("environment", ["torch23", "torch214", "python315"])
 def test_on_simulated_gpus_and_with_none(project, environment):
     observed = assert_table_holds(project.use(environment), **simulator_variables("9.0,9.0"))
     # With no driver to probe, the table stands alone. A CPU-only torch must agree with it too.

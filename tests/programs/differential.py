@@ -16,6 +16,10 @@ if PREDICTING:
 import torch  # noqa: E402
 
 NVML = "os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'; "
+GROUP = (
+    "store = torch.distributed.HashStore(); "
+    "torch.distributed.init_process_group({}, store=store, rank=0, world_size=1)"
+)
 # The wrappers see these on any machine.
 IN_PYTHON = [
     "torch.cuda.device_count()",
@@ -59,11 +63,32 @@ IN_PYTHON = [
     "torch.accelerator.synchronize()",
     "torch.accelerator.get_memory_info()",
     "torch.accelerator.get_device_capability()",
+    "torch.accelerator.current_device_idx()",
+    "torch.accelerator.set_device_idx(0)",
+    "with torch.accelerator.device_index(0): pass",
+    "with torch.cuda.device(0): pass",
+    "with torch.cuda.device(-1): torch.cuda.set_device(-1)",
+    "with torch.random.fork_rng(): pass",
+    "with torch.random.fork_rng(devices=[]): pass",
+    "torch.cuda.Stream()",
+    "torch.cuda.CUDAGraph()",
+    "torch.cuda.is_current_stream_capturing()",
+    "torch.Generator()",
+    "torch.Tensor.pin_memory(torch.ones(1))",
+    "torch.Tensor.is_pinned(torch.ones(1))",
+    "torch.profiler.profile()",
+    "with torch.autograd.profiler.profile(): pass",
+    "torch._C._get_accelerator()",
+    GROUP.format("'nccl'"),
+    GROUP.format("'gloo'"),
+    GROUP.format(None),
 ]
 # These need a GPU, real or simulated: they pass no wrapper, or do so behind a GPU check.
 WITH_A_GPU = [
     "torch.Generator('cuda')",
-    "torch.ones(1).pin_memory()",
+    "torch.Stream()",
+    "torch.get_device_module()",
+    "torch.empty(1, pin_memory=True)",
     "torch.compile(lambda x: x)",
     "ctypes.CDLL('libcuda.so.1').cuInit(0)",
 ]

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ Version = tuple[int, int]
 class Call(NamedTuple):
     """One watched function, and what it does on a machine with a GPU."""
 
-    path: str
+    path: str  # Of a function, a method, or a class, which stands for making an instance.
     effects: Effects
     since: Version = (0, 0)
     before: Version = (999, 0)
@@ -25,20 +25,29 @@ class Call(NamedTuple):
     asks: bool = True  # False where CUDA starts as a side effect, and a stale list does no harm.
     probe: bool = False  # Reported when it is tested without being called.
     enabled_by: str = ""  # Does nothing unless this, its first argument, is true.
+    enabled_if: Callable[[Any], bool] = bool  # What "true" means there.
+    optional: bool = False  # Some builds lack it, which is worth no remark.
+    cpu_build_only: bool = False  # On a GPU build, it is seen by what it calls.
     chooses_card: bool = False  # Its first argument becomes the process's own card.
     shield_only: bool = False  # Watched only to be answered; else it is seen by what it calls.
     refuses_fork: bool = False  # A launcher's check, which raises because CUDA is initialised.
 
     @property
     def module(self) -> str:
-        return self.path.rpartition(".")[0]
+        return re.split(r"\.[A-Z]|\.\w+$", self.path)[0]
+
+    @property
+    def owner(self) -> str:
+        """The class in the path, if there is one."""
+        return next((part for part in self.path.split(".") if part[0].isupper()), "")
 
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
     def effects_now(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Effects:
-        if self.enabled_by and not (args[0] if args else kwargs.get(self.enabled_by)):
+        first = args[0] if args else kwargs.get(self.enabled_by)
+        if self.enabled_by and not self.enabled_if(first):
             return ()
         # Libraries set such a variable while they are imported, so it is read at each call.
         counts = self.only_counts_under and os.environ.get(self.only_counts_under) == "1"

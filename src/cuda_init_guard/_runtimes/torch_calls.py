@@ -5,12 +5,14 @@ tests/test_differential.py holds this table to what torch really does.
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 from cuda_init_guard._model.touch import CACHES_COUNT, COUNT, DRIVER, INIT, POISONS_FORK, Effects
+from cuda_init_guard._runtimes import rocm_calls
 from cuda_init_guard._runtimes.dynamo import hide_from_dynamo
-from cuda_init_guard._runtimes.registry import ROCM_VARIABLES
 from cuda_init_guard._runtimes.table import Call, Library, Version, globals_of, parse_version
 from cuda_init_guard._system.machine import machine_gpus
 
@@ -18,14 +20,30 @@ OLDEST = (2, 1)
 STOPS_CACHING = (2, 4)
 _BY_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
+
+def _is_card(device: Any) -> bool:
+    """torch does nothing for a negative index."""
+    return type(device) is not int or device >= 0
+
+
+def _is_cuda(device: Any) -> bool:
+    return type(device) is int or str(device).startswith("cuda")
+
+
+def _may_use_nccl(backend: Any) -> bool:
+    return not backend or any(name in str(backend).lower() for name in ("nccl", "undefined"))
+
+
 # Every other torch.cuda function goes through the first three, on a CPU-only build too. The rest
 # are here because some build returns before it gets that far, or does its work in C++.
-CALLS = (
+CALLS: tuple[Call, ...] = (
     Call("torch.cuda.device_count", COUNT, required=True, probe=True),
     Call("torch.cuda.is_available", DRIVER, required=True, probe=True, only_counts_under=_BY_NVML),
     Call("torch.cuda._lazy_init", INIT, required=True),
     Call("torch.cuda.is_initialized", (), probe=True),
-    Call("torch.cuda.set_device", INIT, chooses_card=True),
+    Call(
+        "torch.cuda.set_device", INIT, chooses_card=True, enabled_by="device", enabled_if=_is_card
+    ),
     Call("torch.cuda.is_bf16_supported", INIT),
     Call("torch.cuda.get_arch_list", (POISONS_FORK,), since=(2, 13), asks=False),
     Call("torch.backends.cudnn.version", INIT, since=(2, 10)),
@@ -58,12 +76,61 @@ CALLS = (
     Call("torch.autograd._engine_run_backward", DRIVER, since=(2, 3), asks=False),
     Call("torch.__config__.show", DRIVER, asks=False),
 )
+# These start CUDA in C++ alone. Each is listed from the first release on which that was measured.
+_IN_CPP = (
+    Call("torch.cuda.Stream", DRIVER, since=(2, 3)),
+    Call("torch.cuda.CUDAGraph", DRIVER, since=(2, 3)),
+    Call("torch.cuda.is_current_stream_capturing", DRIVER, since=(2, 3), asks=False),
+    Call("torch.Generator", DRIVER, since=(2, 13), enabled_by="device", enabled_if=_is_cuda),
+    Call("torch.Tensor.pin_memory", DRIVER, since=(2, 3), asks=False),
+    Call("torch.Tensor.is_pinned", DRIVER, since=(2, 3), before=(2, 4), asks=False),
+    Call("torch.autograd._supported_activities", DRIVER, since=(2, 3), asks=False),
+    Call("torch.autograd.profiler._prepare_profiler", DRIVER, since=(2, 3), asks=False),
+    Call("torch._C._get_accelerator", DRIVER, since=(2, 13), asks=False),
+    Call("torch.accelerator.current_device_idx", INIT, since=(2, 13)),
+    Call("torch.accelerator.set_device_idx", INIT, since=(2, 13), chooses_card=True),
+    Call("torch._C._accelerator_exchangeDevice", INIT, since=(2, 13), cpu_build_only=True),
+    Call(
+        "torch.cuda._exchange_device",
+        INIT,
+        cpu_build_only=True,
+        enabled_by="device",
+        enabled_if=_is_card,
+    ),
+    Call(
+        "torch.distributed.init_process_group",
+        DRIVER,
+        since=(2, 3),
+        enabled_by="backend",
+        enabled_if=_may_use_nccl,
+    ),
+)
+CALLS += tuple(call._replace(optional=True) for call in _IN_CPP)
+
+# torch's functions that use CUDA only if it is initialised already, and so are never a touch.
+_HARMLESS_CALLERS = {"_lazy_call", "memory_stats_as_nested_dict"}
+# Those that go on to initialise CUDA wherever they count a card.
+_INITIALIZING_CALLERS = {"fork_rng"}
 
 _TRIPWIRES = {"_is_compiled": ("is_available", "device_count"), "_is_in_bad_fork": ("_lazy_init",)}
 
 
 def calls_for(version: Version) -> list[Call]:
     return [call for call in CALLS if call.since <= max(version, OLDEST) < call.before]
+
+
+def _callers_in_torch() -> set[str]:
+    """The functions of torch's through which the program has reached the present call."""
+    names = set()
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "torch":
+            names.add(frame.f_code.co_name)
+        elif package not in ("cuda_init_guard", "wrapt"):
+            break
+        frame = frame.f_back
+    return names
 
 
 class Torch(Library):
@@ -81,8 +148,11 @@ class Torch(Library):
         self._gpu_build = bool(build.get("hip") or build.get("cuda"))
         self._find_state()
         self.title = f"torch {self._release}"
-        self.calls = {call.path: call for call in calls_for(self._version)}
-        self.device_variables = ROCM_VARIABLES if build.get("hip") else ()
+        calls = [c for c in calls_for(self._version) if not (c.cpu_build_only and self._gpu_build)]
+        if build.get("hip"):
+            self.vendor, self.device_variables = "amd", rocm_calls.VARIABLES
+            calls = rocm_calls.adapt(calls)
+        self.calls = {call.path: call for call in calls}
         if self._version < OLDEST:
             self.problem = f"{self.title} is older than 2.1."
 
@@ -104,11 +174,18 @@ class Torch(Library):
         if gpus == "simulated":
             simulation = "driver" if self._gpu_build else "python"
             return {"torch": self._release, "gpus": gpus, "simulation": simulation}
-        sees_none = not self._gpu_build or os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+        lists = map(os.environ.get, ("CUDA_VISIBLE_DEVICES", *self.device_variables))
+        sees_none = not self._gpu_build or "" in lists
         return {"torch": self._release, "gpus": "none" if sees_none else gpus}
 
     def effects_of(self, call: Call, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Effects:
-        effects = call.effects_now(args, kwargs)
+        effects, callers = call.effects_now(args, kwargs), _callers_in_torch()
+        if callers & _HARMLESS_CALLERS:
+            return ()
+        if effects == COUNT and callers & _INITIALIZING_CALLERS:
+            effects = COUNT if self._gpu_build and machine_gpus() != "none" else INIT
+        if effects == COUNT and self.vendor == "amd":
+            effects = rocm_calls.effects_of_counting(self._version)
         return tuple(e for e in effects if e != CACHES_COUNT or self._version < STOPS_CACHING)
 
     def loaded(self, module: str) -> None:

@@ -6,11 +6,11 @@ from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
-import wrapt
-
+from cuda_init_guard._runtimes.patch import Members, Namespace, Patch, Wrapper
 from cuda_init_guard._runtimes.table import Call, Library, globals_of
 from cuda_init_guard._system.frames import Stack
-from cuda_init_guard._watch.imports import namespace_of
+
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 class Observer(Protocol):
@@ -29,84 +29,6 @@ class Remarks(Protocol):
     def gap(self, text: str) -> None: ...
 
 
-class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    """Pickles and copies as a function does: by name, and as itself."""
-
-    _self_path = ""
-    _self_tested: Callable[[FrameType], None] | None = None
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        # cloudpickle would copy by value a function that its module does not hold.
-        pickling = sys._getframe(1).f_code.co_name == "reducer_override"
-        return _Wrapper if pickling else self.__wrapped__.__class__
-
-    def __reduce_ex__(self, _protocol: object) -> Any:
-        module, _, name = self._self_path.rpartition(".")
-        if globals_of(self.__module__).get(name) is self:
-            return name
-        # An alias that outlived the window: the module holds the original again.
-        from pkgutil import resolve_name
-
-        return resolve_name, (f"{module}:{name}",)
-
-    def __copy__(self) -> "_Wrapper":
-        return self
-
-    def __deepcopy__(self, _memo: object) -> "_Wrapper":
-        return self
-
-    def __bool__(self) -> bool:
-        if self._self_tested:
-            self._self_tested(sys._getframe(1))
-        return True
-
-
-class _Patch:
-    """One function's name, which holds either the function or its wrapper."""
-
-    def __init__(self, path: str, original: Any, handler: Any, holders: tuple[str, ...]) -> None:
-        module, _, self._name = path.rpartition(".")
-        self._namespace = globals_of(module)
-        self._holders = holders
-        self.original = original
-        self.wrapper = _Wrapper(original, handler)
-        self.wrapper._self_path = path
-        self.on = False
-        self.needed = False  # It has been on since the last check.
-        self.unwrapped = False  # Somebody else took it off.
-        self._placed = False
-        self._references = 0  # To the original, when it was last known to have no new alias.
-
-    @property
-    def held(self) -> Any:
-        return self._namespace.get(self._name)
-
-    def switch(self, on: bool) -> None:
-        """Leaves alone a name that holds anything else, such as a test's mock."""
-        self.unwrapped |= self._placed and self.held is self.original
-        if self.held is self.original and (on or not self._references):
-            # A search takes milliseconds, so it waits for a sign that there is something to find.
-            if self._references not in (0, sys.getrefcount(self.original)):
-                _rebind_aliases(self.original, self.wrapper)
-            self._references = sys.getrefcount(self.original)
-        self._swap(*((self.original, self.wrapper) if on else (self.wrapper, self.original)))
-        self.on, self._placed = on, on and self.held is self.wrapper
-        self.needed |= on
-
-    def _swap(self, old: object, new: object) -> None:
-        for namespace in (self._namespace, *map(globals_of, self._holders)):
-            if namespace.get(self._name) is old:
-                namespace[self._name] = new
-
-
-def _rebind_aliases(original: object, wrapper: object) -> None:
-    """pickle refuses a function whose name holds another object, so its aliases must follow."""
-    for namespace in map(namespace_of, list(sys.modules.values())):
-        for name in [name for name, held in namespace.copy().items() if held is original]:
-            namespace[name] = wrapper
-
-
 class Wrappers:
     """The wrappers and tripwires of one library."""
 
@@ -115,8 +37,8 @@ class Wrappers:
         self._observer, self._remarks = observer, remarks
         self._waiting = {call.module for call in library.calls.values()}
         self._specs: dict[str, object] = {}  # Of the wrapped modules. A reload makes a new one.
-        self._wrappers: list[tuple[Call, _Patch]] = []
-        self._tripwires: list[_Patch] = []
+        self._wrappers: list[tuple[Call, Patch]] = []
+        self._tripwires: list[Patch] = []
         self._wanted: Callable[[Call], bool] = lambda call: False
         self._tripwires_on = False
         if library.problem:
@@ -147,11 +69,12 @@ class Wrappers:
     def add(self, calls: Iterable[Call]) -> None:
         """Watches further calls, where the library has them and its table does not."""
         new = {call.path: call for call in calls if call.path not in self.library.calls}
-        self.library.calls = {**self.library.calls, **new}
+        if new:
+            self.library.calls = {**self.library.calls, **new}
         for call in new.values():
             if call.module in self._waiting or call.module not in sys.modules:
                 self._waiting.add(call.module)
-            elif call.name in globals_of(call.module):
+            elif (call.owner or call.name) in globals_of(call.module):
                 self._specs.setdefault(call.module, globals_of(call.module).get("__spec__"))
                 self._patch(call)
 
@@ -163,7 +86,7 @@ class Wrappers:
                 self._remarks.gap(f"{call.path} was replaced, so a touch may have gone unseen.")
             patch.needed, patch.unwrapped = patch.on, False
 
-    def _hides(self, patch: _Patch) -> bool:
+    def _hides(self, patch: Patch) -> bool:
         held = patch.original if patch.unwrapped else patch.held
         if held is patch.wrapper or (held is patch.original and not patch.unwrapped):
             return False
@@ -174,7 +97,7 @@ class Wrappers:
         tripped = {f"{anchor}.{name}" for names in tripwires.values() for name in names}
         seen = {id(p.original) for call, p in self._wrappers if call.path in tripped}
         reach = within_reach(held)
-        return not is_inert(held) and not any(type(v) is _Wrapper or id(v) in seen for v in reach)
+        return not is_inert(held) and not any(type(v) is Wrapper or id(v) in seen for v in reach)
 
     def _wrap(self, module: str) -> None:
         spec = globals_of(module).get("__spec__")
@@ -191,36 +114,56 @@ class Wrappers:
             self.library.wrapped()
 
     def _patch(self, call: Call) -> None:
-        if call.shield_only and call.name not in globals_of(call.module):
-            return
-        if found := self._find(call.path, call.required):
-            patch = _Patch(
-                call.path, found, partial(self._around, call), self.library.alias_holders
-            )
-            if call.probe:
-                patch.wrapper._self_tested = partial(self._observer.tested, call)
-            del found  # The patch counts the references to it.
-            patch.switch(self._wanted(call))
-            self._wrappers.append((call, patch))
+        home, name, handler = globals_of(call.module), call.name, partial(self._around, call)
+        if call.owner:
+            self._patch_member(call, home.get(call.owner))
+        elif self._is_there(call, home, name):
+            self._keep(call, Patch(call.path, home, name, handler, self.library.alias_holders))
 
-    def _find(self, path: str, required: bool) -> Any:
-        module, _, name = path.rpartition(".")
-        found = globals_of(module).get(name)
-        if not callable(found):
-            remark = self._remarks.gap if required else self._remarks.note
-            remark(f"{self.library.title} has no {path}, so calls of it could not be watched.")
-            return None
-        # A mock may have put back the wrapper of an earlier install().
-        return found.__wrapped__ if type(found) is _Wrapper else found
+    def _patch_member(self, call: Call, owner: Any) -> None:
+        """The class stays in its place, so that it is still the type of its instances."""
+        if not isinstance(owner, type):
+            return
+        if call.name != call.owner:
+            holder, name = owner, call.name
+        elif type(vars(owner).get("__new__")) is staticmethod:
+            holder, name = owner, "__new__"
+        else:
+            holder, name = type(owner), "__call__"
+        if not holder.__flags__ & _IMMUTABLE and self._is_there(call, Members(holder), name):
+            handler = partial(self._around_member, call, None if holder is owner else owner)
+            self._keep(call, Patch(call.path, Members(holder), name, handler, ()))
+
+    def _keep(self, call: Call, patch: Patch) -> None:
+        if call.probe:
+            patch.wrapper._self_tested = partial(self._observer.tested, call)
+        patch.switch(self._wanted(call))
+        self._wrappers.append((call, patch))
+
+    def _is_there(self, call: Call, home: Namespace, name: str) -> bool:
+        found = callable(home.get(name))
+        if not (found or call.shield_only or call.optional):
+            remark = self._remarks.gap if call.required else self._remarks.note
+            remark(f"{self.library.title} has no {call.path}, so calls of it could not be watched.")
+        return found
 
     def _lay_tripwires(self, module: str) -> None:
+        home = globals_of(module)
         for name, callers in self.library.tripwires.items():
-            if found := self._find(path := f"{module}.{name}", required=False):
+            if self._is_there(Call(path := f"{module}.{name}", ()), home, name):
                 calls = {caller: self.library.calls[f"{module}.{caller}"] for caller in callers}
-                trip = partial(self._trip, globals_of(module), calls)
-                patch = _Patch(path, found, trip, self.library.alias_holders)
+                trip = partial(self._trip, home, calls)
+                patch = Patch(path, home, name, trip, self.library.alias_holders)
                 patch.switch(self._tripwires_on)
                 self._tripwires.append(patch)
+
+    def _around_member(
+        self, call: Call, only: type | None, function: Any, _: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """A metaclass serves other classes too: `only` is the one that is watched."""
+        if not args or (only and only not in args[0].__mro__):
+            return function(*args, **kwargs)
+        return self._around(call, partial(function, args[0]), None, args[1:], kwargs)
 
     def _around(self, call: Call, function: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
         if (call.effects or call.refuses_fork) and (self._tripwires_on or self._wanted(call)):
