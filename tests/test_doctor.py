@@ -2,6 +2,7 @@
 
 import json
 import site
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,41 @@ def test_a_container_with_a_driver_and_no_nvml(project):
 def test_a_driver_and_an_nvml_that_count_differently(project):
     _, problems = examine(project, **with_one_card_nvml(project, "9.0,9.0", mig=False))
     assert problems == {"driver and NVML": "NVML counts 1 visible GPUs and the driver 2."}
+
+
+def test_under_mig_it_explains_why_they_count_differently(project):
+    checks, problems = examine(project, **with_one_card_nvml(project, "9.0,9.0", mig=True))
+    assert problems == {}
+    assert (
+        "the driver counts 2, and NVML 1. NVML counts whole" in checks["driver and NVML"]["detail"]
+    )
+    assert "MIG- UUID" in checks["driver and NVML"]["fix"]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_it_needs_no_call_that_another_system_lacks(project, platform):
+    code = f"""
+import os, sys
+from cuda_init_guard._cli import doctor, main
+sys.platform = {platform!r}
+for name in "fork killpg setsid getuid geteuid uname".split() * (sys.platform == "win32"):
+    delattr(os, name)
+sys.exit(main(["doctor"]))
+"""
+    result = project.python("-c", code)
+    assert (result.status, result.err) == (0, "")
+    assert "caught a deliberate early touch" in result.out
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs PEP 829")
+def test_an_eager_start_file(project):
+    assert project.python("-m", "venv", "--without-pip", "venv").status == 0
+    [packages] = project.folder.glob("venv/lib/*/site-packages")
+    project.write(packages / "borrowed.pth", site.getsitepackages()[0])
+    project.write(packages / "eager.start", "torch:get_default_dtype")
+    project.interpreter = Path(project.folder, "venv/bin/python")
+    assert "eager.start imports torch" in examine(project)[1]["other start-up hooks"]
 
 
 def test_a_missing_hook_an_eager_hook_and_an_old_pynvml(project):

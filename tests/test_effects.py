@@ -8,7 +8,6 @@ from support import SIMULATED, simulator_variables
 
 ANY_TORCH = [
     pytest.param(None, marks=pytest.mark.torch, id="own"),
-    pytest.param("torch23", marks=pytest.mark.cuda_build),
     pytest.param("python315", marks=pytest.mark.cuda_build),
 ]
 

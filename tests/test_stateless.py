@@ -53,9 +53,24 @@ def test_under_mig_the_driver_is_asked_in_a_child(project):
     assert (result.status, result.out[:13]) == (0, "3 True (8, 0)")
 
 
+COUNT_CHILDREN = (
+    "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and print('child'))\n"
+)
+
+
 @pytest.mark.no_gpu
 def test_with_no_driver(project):
-    assert project.python("-c", f"{ASK}ask()").out == f"{NOTHING}\n"
+    assert project.python("-c", f"{ASK}{COUNT_CHILDREN}ask()").out == f"{NOTHING}\n"
+
+
+def test_with_a_driver_and_no_nvml(project):
+    variables = simulator_variables("8.7")
+    (project.folder / "libcuda.so.1").symlink_to(variables["LD_PRELOAD"].split(":")[0])
+    project.write("libnvidia-ml.so.1", "not a library")
+    variables |= {"LD_PRELOAD": "", "LD_LIBRARY_PATH": str(project.folder)}
+    result = project.python("-c", f"{ASK}{COUNT_CHILDREN}ask(){UNTOUCHED}", env=variables)
+    assert result.status == 0
+    assert "child\n1 True (8, 7)" in result.out
 
 
 def random_lists(count):

@@ -1,7 +1,8 @@
 """Questions about GPUs that freeze nothing, and so are safe at module level and in `skipif`.
 
-Each call reads CUDA_VISIBLE_DEVICES afresh and asks NVML. None imports torch, starts the CUDA
-driver, keeps anything or raises.
+Each call reads CUDA_VISIBLE_DEVICES afresh and asks NVML, or where that cannot answer, the driver
+in a child process. None imports torch, starts the CUDA driver here, keeps anything or raises.
+They know NVIDIA's cards only.
 """
 
 from cuda_init_guard._system.cards import Card as _Card

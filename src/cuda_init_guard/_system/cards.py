@@ -10,6 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 _CHILD_TIMEOUT = 60
+_DRIVER = ("libcuda.so.1", "nvcuda.dll")
 
 
 class Card(NamedTuple):
@@ -43,10 +44,8 @@ def visible_cards(*, ordered: bool) -> list[Card]:
         mig = "MIG-" in (listed or "") or any(card.mig for card in cards)
         if not mig and not (ordered and mixed):
             return [cards[index] for index in select(listed, [card.uuid for card in cards])]
-    except MissingError:
-        return []
     except UnavailableError:
-        pass
+        pass  # The driver may work all the same, as on Jetson, which has no NVML.
     try:
         return driver_cards()
     except UnavailableError:
@@ -128,6 +127,7 @@ def _text(buffer: Any) -> str:
 
 def driver_cards() -> list[Card]:
     """The visible cards as the driver sees them. The driver starts in a child, not here."""
+    _load(*_DRIVER)  # Loading starts nothing, and spares a machine with no driver the child.
     import json
     import subprocess
 
@@ -145,7 +145,7 @@ def driver_cards() -> list[Card]:
 
 
 def _ask_driver() -> list[tuple[str, int, int]]:
-    driver, count = _load("libcuda.so.1", "nvcuda.dll"), ctypes.c_int()
+    driver, count = _load(*_DRIVER), ctypes.c_int()
     if driver.cuInit(0) == 100:  # CUDA_ERROR_NO_DEVICE
         return []
     _call(driver, "cuInit", 0)

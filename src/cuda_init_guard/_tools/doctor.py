@@ -168,21 +168,34 @@ def _driver(nvml: Any, driver: Any) -> Check:
         return _problem(
             name,
             f'{detail}says "Failed to infer device type".',
-            f"{fix}NVIDIA_DRIVER_CAPABILITIES.",
+            f"{fix}NVIDIA_DRIVER_CAPABILITIES. Where there is no NVML, as on Jetson, count with "
+            "cuda_init_guard.stateless.device_count().",
         )
     if not isinstance(driver, list):
         detail = f"NVML lists {len(nvml)} GPUs, but the driver does not work ({driver})."
         fix = "Take any toolkit `stubs` folder off LD_LIBRARY_PATH. In a container, add `compute` "
         return _problem(name, detail, f"{fix}to NVIDIA_DRIVER_CAPABILITIES.")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if "MIG-" in (listed or "") or any(card.mig for card in nvml):
-        return Check(name, f"MIG is in use; the driver counts {len(driver)}.", status="note")
     expected = len(cards.select(listed, [card.uuid for card in nvml]))
+    if "MIG-" in (listed or "") or any(card.mig for card in nvml):
+        return _mig(name, len(nvml) if "MIG-" in (listed or "") else expected, len(driver))
     if expected != len(driver):
         detail = f"NVML counts {expected} visible GPUs and the driver {len(driver)}."
         return _problem(name, detail, "Look for a failed card in nvidia-smi, or name GPUs by UUID.")
     kind = "simulated " if machine_gpus() == "simulated" else ""
     return Check(name, f"Both count {expected} visible {kind}GPUs.")
+
+
+def _mig(name: str, whole_cards: int, usable: int) -> Check:
+    detail = (
+        f"MIG is in use; the driver counts {usable}, and NVML {whole_cards}. NVML counts whole "
+        "cards, and the driver only the MIG instances that one process can use. torch asks NVML "
+        "until CUDA is initialised, so with no change of the device list its count can drop, and "
+        'initialising can fail with "device >= 0 && device < num_gpus".'
+    )
+    fix = "Set CUDA_VISIBLE_DEVICES to one instance's MIG- UUID, from nvidia-smi -L."
+    by_uuid = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    return Check(name, detail, "" if by_uuid else fix, "note")
 
 
 def _device_list(known: list[cards.Card]) -> Check:
