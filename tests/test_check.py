@@ -239,3 +239,23 @@ def test_a_remedy_helps_if_some_import_is_rid_of_a_harm(project):
     for modules, verdict in (["prefers", "own"], "helps"), (["both", "own"], "no-effect"):
         result = project.check(*modules, "--suggest", *SIMULATED)
         assert remedies(result)["make eager unimportable (uninstall it)"] == verdict
+
+
+@pytest.mark.torch
+def test_the_shield_is_tried_unless_it_is_on(project):
+    project.modules(asks="import torch; torch.cuda.is_available()", starts=CU_INIT)
+    shield = "run with CUDA_INIT_GUARD=shield"
+    assert remedies(project.check("asks", "--suggest", *SIMULATED))[shield] == "fixes"
+    result = project.check("asks", "starts", "--suggest", "--shield", *SIMULATED)
+    assert [f["allowed"] for f in result.findings] == [True, False]
+    assert list(remedies(result)) == ["set PYTORCH_NVML_BASED_CUDA_CHECK=1"]
+    assert "--shield starts" in result.report["reproducer"]
+
+
+def test_a_touch_in_the_code_itself_is_explained(project):
+    result = project.check("-c", CU_INIT, *SIMULATED)
+    assert result.status == 0
+    assert "cuInit at <string>:1 is in the code itself" in result.notes
+    assert "--until ready" in result.notes
+    result = project.check("-c", CU_INIT, "--until", "ready", *SIMULATED)
+    assert (result.status, "the code itself" in result.notes) == (1, False)

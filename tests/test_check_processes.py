@@ -110,3 +110,11 @@ def test_macos_gets_no_copies(project, system, imports):
     project.write("pkg/b.py")
     assert project.check("-r", "pkg").status == 0
     assert len(project.read("log")) == imports
+
+
+def test_a_fork_that_an_import_leaves_behind_is_no_gap(project):
+    lingers = "import os, time\nif not os.fork(): time.sleep(120)\ntime.sleep(0.5)"
+    project.modules(library=lingers)
+    for result in project.check("library", "--journal=journal"), project.merge("journal"):
+        assert (result.status, "killed" in result.notes) == (0, False)
+        assert result.report["conditions"]["processes"] >= 2

@@ -39,8 +39,6 @@ def _arm(job: Job) -> Session:
     session.checked_packages = tuple(job.packages)
     sys.path[:], sys.argv[:] = job.path or sys.path, ["-c"]
     sys.modules.update(dict.fromkeys(job.blocked))  # type: ignore[arg-type]  # None: unimportable.
-    if job.traced:
-        session.wake().native.trace(frozenset(job.traced))
     return session
 
 
@@ -84,6 +82,8 @@ def _threads_end() -> bool:
 def _do(session: Session, job: Job, folder: str) -> Result:
     session.configure(session.settings.changed(journal=os.path.join(folder, jobs.JOURNAL)))
     guard, pid, variables = session.wake(), os.getpid(), _torch_variables()
+    if job.traced:
+        guard.native.trace(frozenset(job.traced))
     error = missing = ""
     try:
         _import(job.module) if job.module else _execute(job.code)
@@ -96,12 +96,14 @@ def _do(session: Session, job: Job, folder: str) -> Result:
             _record_failure(session, os.path.join(folder, jobs.FAILURE), raised)
     if not (error or _threads_end()):
         guard.logbook.note(_THREAD_NOTE)
-    guard.finish()
+    session.end(concluding=False)
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
     if os.getpid() != pid:  # The import forked, and both sides came back.
         os._exit(0)
+    if session.journal.failure:
+        error, missing = error or f"OSError: {session.journal.failure}", ""
     loaded = [name for name in job.below if all(map(_is_loaded, prefixes(name)))]
     facts = "torch" in sys.modules, _torch_variables() != variables
     return Result(error, missing, loaded, _package_paths(job), *facts)
@@ -132,6 +134,12 @@ def _record_failure(session: Session, folder: str, error: BaseException) -> None
     journal.end()
 
 
+def _leave_journal(session: Session) -> None:
+    """A copy adds nothing to the journal of its original, and takes nothing from it."""
+    session.settings, session.run.folder = session.settings.changed(journal=None, mode=None), ""
+    session.forked(0)
+
+
 def _main(folder: str) -> None:
     session = None
     while folder:
@@ -141,7 +149,8 @@ def _main(folder: str) -> None:
         wanted = not result.error and len(result.loaded) < len(job.below)
         fork = server.faithful_fork(session) if wanted else None
         jobs.send(folder, jobs.RESULT, result._replace(serves=bool(fork)))
-        folder = server.serve(folder, fork) if fork else ""
+        if folder := server.serve(folder, fork) if fork else "":
+            _leave_journal(session)
     os._exit(0)  # A thread that the import left running must not hold the check up.
 
 

@@ -1,13 +1,16 @@
 """Makes one report of the outcomes of a check."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._journal import Run
 from cuda_init_guard._journal.reader import Reader
-from cuda_init_guard._journal.writer import Writer
+from cuda_init_guard._journal.writer import SUFFIX, Writer
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._rules import absorber_of
@@ -23,7 +26,8 @@ def _journals(outcomes: Iterable[Outcome]) -> list[str]:
 
 
 def read_journals(journals: Iterable[str]) -> Report:
-    reader = Reader()
+    # A job's result shows that it was watched to its end, and what it forks is no gap.
+    reader = Reader(audits=False)
     for journal in filter(os.path.isdir, journals):
         reader.read_folder(journal)
     return reader.report()
@@ -91,6 +95,14 @@ def _late_touches(outcomes: Sequence[Outcome], settings: Settings) -> list[str]:
     ]
 
 
+def _forks(journals: list[str]) -> Iterator[int]:
+    """The children that imports forked. The check has ended those that still ran."""
+    for path in (path for journal in journals for path in Path(journal).glob(f"*{SUFFIX}")):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            if (header := json.loads(file.readline())).get("forked"):
+                yield header["pid"]
+
+
 def _keep(journals: list[str], gaps: list[str], notes: list[str], folder: str) -> None:
     """`report` must learn from the folder alone what this check could not see."""
     try:
@@ -98,12 +110,15 @@ def _keep(journals: list[str], gaps: list[str], notes: list[str], folder: str) -
             shutil.copytree(journal, folder, dirs_exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot write the journal {folder}: {error}") from None
-    if gaps or notes:
+    forks = list(_forks(journals))
+    if gaps or notes or forks:
         writer = Writer(Run.new(""), folder)
         for gap in gaps:
             writer.append(gap=gap)
         for note in notes:
             writer.append(note=note)
+        for pid in forks:
+            writer.append(stopped=pid)
         writer.end()
         if writer.failure:
             raise SetupError(writer.failure)
