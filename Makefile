@@ -3,18 +3,19 @@ export GUARD_TEST_ENVS ?= $(HOME)/.cache/cuda-init-guard-dev
 BIN = $(GUARD_TEST_ENVS)/dev/bin
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 CUDA_BUILDS = env-torch23 env-torch214
-LIBRARIES = $(CUDA_BUILDS) env-deepspeed env-vllm
+LIBRARIES = $(CUDA_BUILDS) env-deepspeed env-vllm env-jax env-peft
+OWN_TARGETS = cuda_build or corpus or driver or browser
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit lint test-cuda test-pythons corpus bench
+.PHONY: demo demo-training test test-unit lint test-cuda test-pythons test-driver test-browser corpus bench
 .NOTPARALLEL:
 
-# Status 1 means findings, which is what the example is for.
+# Status 1 means findings, which is what the examples are for.
 demo: env-dev
 	cd examples/late_device_list && $(BIN)/cuda-init-guard run --simulate-gpus 4 -- $(BIN)/python serve.py; test $$? = 1
 
 test: env-dev
-	$(BIN)/python $(PYTEST) -m "not cuda_build and not corpus"
+	$(BIN)/python $(PYTEST) -m "not ($(OWN_TARGETS))"
 
 test-unit: env-dev
 	$(BIN)/python -m pytest -q tests/unit
@@ -26,12 +27,23 @@ lint: env-dev
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 test-cuda: env-dev $(CUDA_BUILDS)
-	$(BIN)/python $(PYTEST) -m cuda_build
+	$(BIN)/python $(PYTEST) -m "cuda_build and not driver"
 
-test-pythons: env-python310 env-python313
-	for name in python310 python313; do \
-	  $(GUARD_TEST_ENVS)/$$name/bin/python $(PYTEST) -m "not (torch or cuda_build or corpus or real_gpu)" || exit; \
+test-pythons: env-python310 env-python313 env-python315
+	$(GUARD_TEST_ENVS)/python310/bin/python $(PYTEST) -m "not (torch or real_gpu or $(OWN_TARGETS))"
+	for name in python313 python315; do \
+	  $(GUARD_TEST_ENVS)/$$name/bin/python $(PYTEST) -m "not (cpu_build or real_gpu or $(OWN_TARGETS))" || exit; \
 	done
+
+# NVIDIA's own libcuda.so.1, which loads without a card.
+$(GUARD_TEST_ENVS)/driver:
+	micromamba create -qy -p $@ -c conda-forge cuda-compat=13.2
+
+test-driver: env-dev $(CUDA_BUILDS) $(GUARD_TEST_ENVS)/driver
+	$(BIN)/python $(PYTEST) -m driver
+
+test-browser: env-dev env-browser
+	$(BIN)/python -m pytest -q -m browser
 
 corpus: env-dev $(LIBRARIES)
 	$(BIN)/python $(PYTEST) -m corpus

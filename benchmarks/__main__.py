@@ -2,18 +2,18 @@
 
 import sys
 import tempfile
+from importlib import import_module
 
-from benchmarks import alternatives, cost, scale, startup
 from support import Project
 
-PARTS = {"startup": startup, "cost": cost, "scale": scale, "alternatives": alternatives}
+PARTS = "startup cost training jobs shield scale growth packages alternatives".split()  # noqa: SIM905
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
 for name in sys.argv[1:] or PARTS:
     print(f"\n## {name}\n")
     with tempfile.TemporaryDirectory() as folder:
-        for number, row in enumerate(PARTS[name].rows(Project(folder))):
+        for number, row in enumerate(import_module(f"benchmarks.{name}").rows(Project(folder))):
             print(f"| {' | '.join(map(str, row))} |", flush=True)
             if not number:
                 print("|---" * len(row) + "|")

@@ -182,3 +182,39 @@ def test_a_dataloader_worker_that_uses_cuda(project):
         """,
     )
     assert "multiprocessing_context" in result.findings[0]["fix"]
+
+
+def test_workers_that_leave_cuda_alone_are_silent(project):
+    source = """
+        import gc, torch
+        model = torch.nn.Linear(2, 2).cuda()
+        kept = [torch.cuda.Stream(), torch.ones(2).pin_memory()]
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, index):
+                gc.collect()
+                return torch.ones(2){}
+        options = dict(num_workers=1, pin_memory=True, multiprocessing_context="fork")
+        for rows in torch.utils.data.DataLoader(Rows(), **options):
+            model(rows.cuda(non_blocking=True)).sum().backward()
+        """
+    assert run(project, source.format("")).status == 0
+    project.modules(main=source.format(" + model.bias[0].item()"))
+    assert project.run(*SIMULATED).sites() == ["fork-after-init main.py:2"]
+
+
+def test_spawned_workers_are_ranks_once_they_join_a_group(project, loopback_only):
+    project.use("torch214").modules(
+        main="""
+        import torch
+        def work(rank):
+            torch.cuda.mem_get_info()  # culprit: stray-context
+            torch.cuda.set_device(rank)
+            torch.distributed.init_process_group("gloo", "file://group", rank=rank, world_size=2)
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """.replace("file://group", f"file://{project.folder}/group")
+    )
+    result = project.run(*SIMULATED, command=[*loopback_only, project.interpreter, "main.py"])
+    project.assert_marked(result)
+    assert [process["rank"] for process in result.findings[0]["processes"]] == [1]

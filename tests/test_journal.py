@@ -110,6 +110,18 @@ def test_a_full_disk_does_not_crash_the_program_and_is_not_clean(project):
     assert project.merge("j").status == 2
 
 
+def test_a_journal_cut_between_two_lines_is_said_to_have_no_end(project, clean_journal):
+    clean_journal.write_text(clean_journal.read_text().splitlines(True)[0])
+    assert "its last moments were not seen" in project.merge("a").notes
+
+
+def test_a_rule_of_a_later_release_is_shown_and_fails(project, journal):
+    journal.write_text(journal.read_text().replace("early-init", "later-rule"))
+    result = project.merge("a")
+    assert (result.status, result.report["complete"]) == (1, True)
+    assert result.sites() == ["later-rule backend.py:1"]
+
+
 def test_stored_files_of_version_1_open_whole(project):
     stored = TESTS / "stored/v1"
     result = project.merge(stored / "journal", "--baseline", stored / "baseline.json")

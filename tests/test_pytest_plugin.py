@@ -114,6 +114,37 @@ def test_a_baseline_is_written_and_then_obeyed(suite, runner):
     assert suite.read("b.json") == before
 
 
+def test_a_part_of_the_suite_lists_no_entry_as_unused(suite):
+    suite.modules(test_b=PASSING)
+    arguments = FLAG, CARDS, f"{FLAG}-baseline=b.json"
+    assert suite.pytest(*arguments, f"{FLAG}-update-baseline").status == 0
+    assert suite.pytest(*arguments, "test_b.py").report["unused"] == []
+    suite.modules(test_a=PASSING)
+    assert len(suite.pytest(*arguments, ".").report["unused"]) == 1
+
+
+@pytest.mark.torch
+def test_a_conftest_that_imports_torch_before_naming_the_plugin_is_not_clean(project):
+    conftest = f"import torch\npytest_plugins = [{PLUGIN!r}]"
+    project.modules(conftest=conftest, test_a=PASSING)
+    project.variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    late = project.pytest(FLAG)
+    assert (late.status, f"-p {PLUGIN}" in late.notes) == (1, True)
+    assert project.pytest(FLAG, "-p", PLUGIN).status == 0
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import backend, os\ndef test_leaves(): os._exit(0)",
+        "import pytest\ndef pytest_collection(): pytest.exit('', returncode=0)",
+    ],
+)
+def test_a_run_that_is_ended_early_with_status_0_is_not_clean(suite, source):
+    suite.modules(**{"conftest" if "pytest.exit" in source else "test_a": source})
+    assert suite.pytest(FLAG, CARDS).status == 1
+
+
 def test_a_crashed_worker_loses_nothing(suite):
     suite.modules(test_a="import backend, os\ndef test_crash(): os.kill(os.getpid(), 9)")
     result = suite.pytest(FLAG, CARDS, "-n1", "--max-worker-restart=0")

@@ -167,3 +167,27 @@ def test_ready_and_allowed_load_nothing_when_the_guard_is_off(project):
         """
     )
     assert project.python("main.py").out == "set() []\n"
+
+
+def test_a_touch_in_the_target_is_not_early_while_its_module_is_loading(project):
+    project.modules(engine="import torch\ndef start(): torch.cuda.is_available()\nstart()")
+    assert project.check("engine", "--until", "ready").status == 1
+    assert project.check("engine", "--until", "engine:start").status == 0
+
+
+def test_forbid_covers_each_step_of_an_async_generator(project):
+    project.modules(
+        main="""
+        import asyncio, torch, cuda_init_guard
+        @cuda_init_guard.forbid()
+        async def batches():
+            yield 1
+            yield torch.cuda.is_available()
+        async def main():
+            async for batch in batches():
+                print(batch, torch.cuda.device_count() >= 0)
+        asyncio.run(main())
+        """
+    )
+    result = project.python("main.py")
+    assert (result.out, "EarlyCudaInitError" in result.err) == ("1 True\n", True)

@@ -171,3 +171,13 @@ def test_filed_patterns_match_as_if_each_were_tried(parts, module, has_class):
     found = finding(module, "f")
     found.culprit = found.culprit._replace(qualname="C.f" * has_class)
     assert Patterns(patterns).matching(found) == [p for p in patterns if allow.matches(p, found)]
+
+
+@pytest.mark.parametrize(
+    ("qualname", "accepted"),
+    [("Engine.probe", True), ("Loader.probe", False), ("<module>", False), ("", False)],
+)
+def test_a_pattern_for_one_class_accepts_nothing_else(qualname, accepted):
+    found = finding(function=qualname.rpartition(".")[2] or "probe")
+    found.culprit = found.culprit._replace(qualname=qualname)
+    assert allow.matches("pkg:Engine.*", found) == accepted
