@@ -25,7 +25,8 @@ def timed(armed):
     step()
     return min(timeit.repeat(step, number=5, repeat=20))
 turns = [(0, 1), (1, 0)] * 50
-print(json.dumps([[t for _, t in sorted((armed, timed(armed)) for armed in turn)] for turn in turns]))
+rounds = [{armed: timed(armed) for armed in turn} for turn in turns]
+print(json.dumps([[times[0], times[1]] for times in rounds]))
 """
 
 
