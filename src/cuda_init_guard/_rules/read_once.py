@@ -1,9 +1,12 @@
-"""The variables that CUDA or torch reads once, and when."""
+"""The variables that CUDA or torch reads once, and when.
+
+tests/test_read_once.py holds each row to torch or to NVIDIA's driver.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cuda_init_guard._model.history import IMPORTS_TORCH
+from cuda_init_guard._model.history import IMPORTS_TORCH, OPENS_CONTEXT
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, STARTS_DRIVER
 
 
@@ -36,12 +39,13 @@ class ReadOnce(NamedTuple):
 READ_ONCE = (
     ReadOnce("PYTORCH_CUDA_ALLOC_CONF", IMPORTS_TORCH, _backend),
     ReadOnce("PYTORCH_CUDA_ALLOC_CONF", INITIALIZES_TORCH, _other_keys),
-    ReadOnce("PYTORCH_ALLOC_CONF", IMPORTS_TORCH, _backend, since=(2, 9)),
-    ReadOnce("PYTORCH_ALLOC_CONF", INITIALIZES_TORCH, _other_keys, since=(2, 9)),
+    ReadOnce("PYTORCH_ALLOC_CONF", IMPORTS_TORCH, _backend, since=(2, 13)),
+    ReadOnce("PYTORCH_ALLOC_CONF", INITIALIZES_TORCH, _other_keys, since=(2, 13)),
     ReadOnce("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", IMPORTS_TORCH),
     ReadOnce("TORCH_LINALG_PREFER_CUSOLVER", IMPORTS_TORCH),
     ReadOnce("CUDA_MODULE_LOADING", STARTS_DRIVER),
-    ReadOnce("CUDA_DEVICE_MAX_CONNECTIONS", STARTS_DRIVER),
+    # cuInit reads it, but so does a later part of the driver. Only a context is surely too late.
+    ReadOnce("CUDA_DEVICE_MAX_CONNECTIONS", OPENS_CONTEXT),
     ReadOnce("CUDA_MPS_PIPE_DIRECTORY", STARTS_DRIVER),
     ReadOnce("CUDA_FORCE_PTX_JIT", STARTS_DRIVER),
 )
