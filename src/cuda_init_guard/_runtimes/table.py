@@ -57,18 +57,20 @@ class Call(NamedTuple):
 class Library:
     """A loaded library: its watched calls, and what it knows of its own state."""
 
-    package: str
-    anchor: str  # The module that must have loaded before an instance is made.
     alias_holders: tuple[str, ...] = ()  # Modules that bind watched functions before the wrappers.
     # A helper that the library looks up at each call -> the calls that it gives away. These see a
     # name that was bound before the guard was armed, and the touch that freezes CUDA after the
     # window has closed.
     tripwires: Mapping[str, tuple[str, ...]] = {}
-    calls: Mapping[str, Call]  # By path.
+    calls: Mapping[str, Call] = {}  # By path.
     title = ""  # Its name and version.
     problem = ""  # Why it cannot be watched.
     vendor = "nvidia"
     device_variables: tuple[str, ...] = ()  # Those that choose its cards, beyond NVIDIA's.
+
+    def __init__(self, anchor: str) -> None:
+        self.anchor = anchor  # The module that must have loaded before an instance is made.
+        self.package = anchor.partition(".")[0]
 
     @property
     def initialized(self) -> bool:
@@ -96,7 +98,7 @@ class Library:
         return False
 
     def loaded(self, module: str) -> None:
-        """One of its modules has loaded, and is about to be wrapped."""
+        """One of its modules has loaded. Its calls, if it has any, are wrapped next."""
 
     def wrapped(self) -> None:
         """The wrappers of its anchor are in place."""
@@ -110,6 +112,11 @@ def globals_of(module: str) -> dict[str, Any]:
     """torch.backends.cudnn replaces itself with a proxy, which keeps the module in `m`."""
     namespace = namespace_of(sys.modules.get(module))
     return vars(namespace["m"]) if isinstance(namespace.get("m"), ModuleType) else namespace
+
+
+def has_loaded(module: str) -> bool:
+    spec = globals_of(module).get("__spec__")
+    return module in sys.modules and not getattr(spec, "_initializing", False)
 
 
 def parse_version(text: str) -> Version | None:

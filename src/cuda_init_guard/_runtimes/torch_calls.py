@@ -13,7 +13,15 @@ from typing import Any
 from cuda_init_guard._model.touch import CACHES_COUNT, COUNT, DRIVER, INIT, POISONS_FORK, Effects
 from cuda_init_guard._runtimes import rocm_calls
 from cuda_init_guard._runtimes.dynamo import hide_from_dynamo
-from cuda_init_guard._runtimes.table import Call, Library, Version, globals_of, parse_version
+from cuda_init_guard._runtimes.table import (
+    Call,
+    Library,
+    Version,
+    globals_of,
+    has_loaded,
+    parse_version,
+)
+from cuda_init_guard._system.frames import is_within
 from cuda_init_guard._system.machine import machine_gpus
 
 OLDEST = (2, 1)
@@ -133,15 +141,21 @@ def _callers_in_torch() -> set[str]:
     return names
 
 
+def prepare_for_simulation(module: str) -> None:
+    from cuda_init_guard._simulate import hooks
+
+    hooks.loaded(module)
+
+
 class Torch(Library):
     """The torch of this process, whichever its version and build."""
 
-    package = "torch"
-    anchor = "torch.cuda"
     alias_holders = ("torch.cuda.random", "torch.cuda.memory")
     tripwires = _TRIPWIRES
 
-    def __init__(self) -> None:
+    def __init__(self, anchor: str) -> None:
+        super().__init__(anchor)
+        self._simulated = machine_gpus() == "simulated"
         build = globals_of("torch.version")
         self._release = str(build.get("__version__", "unknown"))
         self._version = parse_version(self._release) or (99, 0)
@@ -191,13 +205,14 @@ class Torch(Library):
     def loaded(self, module: str) -> None:
         if module == self.anchor:
             self._find_state()
-        if not self._gpu_build and machine_gpus() == "simulated":
-            from cuda_init_guard._simulate import cpu_torch
-
-            cpu_torch.install(module)
+        if self._simulated:
+            prepare_for_simulation(module)
 
     def wrapped(self) -> None:
         hide_from_dynamo()
+        for module in list(sys.modules) if self._simulated else ():
+            if is_within(module, self.package) and has_loaded(module):
+                prepare_for_simulation(module)
 
     def call_made_by_loading(self, module: str) -> Call | None:
         """With a toolkit present, cpp_extension calls is_available() on a CUDA build alone."""

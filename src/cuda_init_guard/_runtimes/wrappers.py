@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from cuda_init_guard._runtimes.patch import Members, Namespace, Patch, Wrapper
-from cuda_init_guard._runtimes.table import Call, Library, globals_of
+from cuda_init_guard._runtimes.table import Call, Library, globals_of, has_loaded
 from cuda_init_guard._system.frames import Stack
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -46,15 +46,16 @@ class Wrappers:
 
     def loaded(self, module: str, where: Callable[[], Stack]) -> None:
         """One of the library's modules has just finished loading."""
-        self._wrap(module)
+        if module in self._waiting or module in self._specs:
+            self._wrap(module)
+        else:
+            self.library.loaded(module)
         if call := self.library.call_made_by_loading(module):
             self._observer.touched(call, (), {}, where())
 
     def wrap_loaded_modules(self) -> None:
         for module in sorted(self._waiting):
-            spec = globals_of(module).get("__spec__")
-            unfinished = getattr(spec, "_initializing", False) and module != self.library.anchor
-            if module in sys.modules and not unfinished:
+            if has_loaded(module) or module == self.library.anchor:
                 self._wrap(module)
 
     def switch(self, wanted: Callable[[Call], bool], tripwires: bool) -> None:
