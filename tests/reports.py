@@ -31,7 +31,7 @@ def forked(culprit=PROBE):
 
 def stray():
     culprit = site("train", 30, "resume", source="state = torch.load(checkpoint)")
-    return replace(failing(culprit=culprit), rule="stray-context", level="warning", when=None)
+    return failing("stray-context", culprit, level="warning", chain=[culprit])
 
 
 def lane(pid, *findings, rank=None, parent=None, cards=(), host="node-0"):
@@ -83,7 +83,7 @@ def made_of(words):
     findings.append(replace(findings[0], accepted_by=words))
     lists = {name: [words] for name in ("notes", "gaps", "unused", "limits", "skipped")}
     return Report(
-        {"gpus": "none", "torch": words, words: words},
+        {"gpus": "none", "torch": words, "until": words},
         findings,
         remedies=[Remedy(words, words, 1)],
         reproducer=words,

@@ -22,10 +22,19 @@ BROKEN = f"""<body><p style="white-space: nowrap; color: #ccc">{"wide " * 500}</
 <p style="margin-top: -35px">on top</p>{HOSTILE}"""
 
 
-def _real_check(project):
-    project.modules(main="import kernels", kernels=f"{CU_INIT}  # <b>bold</b>")
+def _real_run(project):
+    project.modules(
+        kernels=f"{CU_INIT}  # <b>bold</b>",
+        main=f"""
+        import os, kernels
+        if not os.fork():
+            {CU_INIT}
+            os._exit(0)
+        os.wait()
+        """,
+    )
     flags = *SIMULATED, "--format=html", "--output=real.html"
-    assert project.guard("check", "main", *flags).status == 1
+    assert project.guard("run", *flags, "--", project.interpreter, "main.py").status == 1
     return project.read("real.html")
 
 
@@ -49,7 +58,7 @@ def seen(tmp_path_factory):
         "clean": reports.report(),
     }
     pages = {name: render(report, "html") for name, report in records.items()}
-    pages["real"], pages["broken"] = _real_check(project), BROKEN
+    pages["real"], pages["broken"] = _real_run(project), BROKEN
     pages["injected"] = pages["clean"].replace("<main>", f"<main>{HOSTILE}-->")
     files = [project.write(f"{name}.html", page).name for name, page in pages.items()]
     browse = python_of("browser"), TESTS / "programs/browse.py", chromium
@@ -105,7 +114,8 @@ def test_64_ranks_and_200_findings_open_as_a_few_screens(seen):
         assert "kernels.py:4 FAST = torch.cuda.is_available()" in views["narrow"]["firstScreen"]
 
 
-def test_a_real_check_names_the_line_on_the_first_screen(seen):
+def test_a_real_run_names_the_line_and_draws_its_harm(seen):
     shown = seen["real"]["views"]["light"]
     assert shown["title"] == "1 line to change - cuda-init-guard"
     assert f"kernels.py:1 {CU_INIT}  # <b>bold</b>" in shown["firstScreen"]
+    assert shown["arrows"] == [["Touch kernels.py:1", "Use main.py:3"]]

@@ -9,7 +9,13 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-VIEWS = {"light": (1200, "light"), "dark": (1200, "dark"), "narrow": (360, "light")}
+VIEWS = {
+    "dark": (1200, "dark"),
+    "light": (1200, "light"),
+    "narrow": (360, "light"),
+    "opened narrow": (360, "dark"),
+    "opened light": (1200, "light"),
+}
 MEASURE = Path(__file__).with_name("measure.js").read_text()
 OPEN_ALL = "document.querySelectorAll('details').forEach(details => details.open = true)"
 
@@ -21,14 +27,14 @@ def visit(browser, path):
     page.on("dialog", lambda dialog: (seen["dialogs"].append(dialog.message), dialog.dismiss()))
     page.on("console", lambda message: seen["console"].append(message.text))
     page.goto(path.as_uri())
-    for state in ("", "opened "):
-        for name, (width, scheme) in VIEWS.items():
-            page.set_viewport_size({"width": width, "height": 900})
-            page.emulate_media(color_scheme=scheme)
-            seen["views"][state + name] = page.evaluate(MEASURE)
-            if not state:
-                page.screenshot(path=path.with_suffix(f".{name}.png"))
-        page.evaluate(OPEN_ALL)
+    for name, (width, scheme) in VIEWS.items():
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(color_scheme=scheme)
+        if name.startswith("opened"):
+            page.evaluate(OPEN_ALL)
+        seen["views"][name] = page.evaluate(MEASURE)
+        if name in ("light", "dark"):
+            page.screenshot(path=path.with_suffix(f".{name}.png"))
     page.close()
     return seen
 

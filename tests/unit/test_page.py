@@ -211,13 +211,13 @@ def test_like_ranks_share_a_lane_and_keep_their_cards_and_values():
 @pytest.mark.parametrize("parent", [[], [lane(10, failing())]], ids=["unseen", "seen"])
 def test_the_touch_and_the_fork_are_the_parents(parent):
     children = [lane(pid, forked(), parent=10) for pid in range(11, 19)]
-    assert lanes_of(*parent, *children) == [["pid 10", TOUCH, FORK, "forked children", HARM]]
+    assert lanes_of(*parent, *children) == [["parent", TOUCH, FORK, "forked children", HARM]]
 
 
 def test_a_child_inherits_a_touch_that_it_did_not_make_itself():
     parent = lane(10, failing())
     assert lanes_of(parent, lane(11, stale(), parent=10)) == [
-        ["pid 10", TOUCH, "forked child", WRITE, HARM]
+        ["parent", TOUCH, "forked child", WRITE, HARM]
     ]
     assert lanes_of(parent, lane(11, failing(), stale(), parent=10)) == [
         ["pid 11", TOUCH, WRITE, HARM],

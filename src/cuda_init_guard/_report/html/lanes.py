@@ -10,10 +10,10 @@ from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
 from cuda_init_guard._report.html.story import HARM, TOUCH, TRIGGER, Step, Story, stories
 from cuda_init_guard._rules import absorber_of, rule_of
+from cuda_init_guard._rules.stray_context import StrayContext
 
 _LEGEND = "Time runs downwards. An arrow leads from a cause to its harm."
 _MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 3, 3
-_STRAY = "stray-context"  # The rule for a context on card 0 that should not be there.
 
 
 def draw(report: Report) -> str:
@@ -82,11 +82,13 @@ def _heading(story: Story, is_fork: bool, shows_host: bool) -> Markup:
     processes = [lane.process for lane in story.lanes]
     several = len(processes) > 1
     pids = {process.pid for process in processes} - {0}  # 0 is a parent that is not known.
-    name = parts.named(processes) if pids else "the parent"
+    name = parts.named(processes)
     if is_fork:
         name = "forked children" if several else "forked child"
+    elif story.forks and all(process.rank is None for process in processes):
+        name = "parents" if several else "parent"
     facts = [f"{len(processes)} processes alike"] if several else []
-    if not several and (is_fork or processes[0].rank is not None):
+    if pids and not several and not name.startswith("pid"):
         facts.append(parts.numbered("pid", pids))
     if len(hosts := sorted({process.host for process in processes})) > 1:
         facts.append(f"on {len(hosts)} hosts")
@@ -102,7 +104,7 @@ def _cards(story: Story) -> str:
         holders.setdefault(tuple(sorted(lane.cards)), []).append(lane)
     if not any(holders):
         return ""
-    strays = [finding for finding in story.lanes[0].findings if finding.rule == _STRAY]
+    strays = [finding for finding in story.lanes[0].findings if finding.rule == StrayContext.name]
     tones = {0: parts.tone(*strays)} if strays else {}
     tiles: list[str] = []
     for cards, lanes in holders.items():
@@ -127,7 +129,8 @@ def _step(step: Step) -> Markup:
     body = [tag("p", parts.line(step.site))] if step.site else []
     if step.kind == TOUCH:
         deed = parts.sentence(advice.headline(first)) if rule.is_hazard else first.call
-        return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", deed))
+        accepted = f" (accepted by {first.accepted_by})" if first.allowed else ""
+        return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", deed, accepted))
     if step.kind == TRIGGER:
         values = words.listed(map(advice.changes, step.findings), _MOST_VALUES)
         return _row(TRIGGER, rule.trigger_label, step.findings, *body, tag("p.count", values))

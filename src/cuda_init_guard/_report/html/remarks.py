@@ -5,10 +5,13 @@ from cuda_init_guard._report import words
 from cuda_init_guard._report.html.markup import Markup, folded, joined, preformatted, section, tag
 
 _MOST_ITEMS = 10
+_CONDITIONS = ("python", "until", "fail_on", "processes", "simulation")
 
 
 def draw(report: Report) -> Markup:
-    conditions = [f"{name} {value}" for name, value in report.conditions.items() if value]
+    conditions = [
+        f"{name}: {value}" for name in _CONDITIONS if (value := report.conditions.get(name))
+    ]
     lists = (
         ("remedies", "Remedies tried", [_remedy(remedy) for remedy in report.remedies]),
         ("notes", "Notes", report.notes),
