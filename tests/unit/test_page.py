@@ -192,6 +192,18 @@ def test_a_few_ranks_have_a_lane_each():
     assert lanes_of(*ranks) == [[f"rank {rank}", TOUCH, WRITE, HARM] for rank in (0, 1)]
 
 
+def test_a_check_has_no_lanes():
+    run = report(lanes=[lane(1, failing())])
+    assert having(body(run), "lane")
+    run.conditions["imports"] = 1
+    assert not having(body(run), "lane")
+
+
+def test_among_many_lanes_a_harmed_one_comes_first():
+    harmless = [lane(n, failing(culprit=site("m", n)), rank=n) for n in range(9)]
+    assert lanes_of(*harmless, lane(9, stale(), rank=9))[0] == ["rank 9", TOUCH, WRITE, HARM]
+
+
 def test_like_ranks_share_a_lane_and_keep_their_cards_and_values():
     ranks = [lane(10, stale("0"), rank=0, cards=[0])]
     ranks += [
@@ -220,8 +232,8 @@ def test_a_child_inherits_a_touch_that_it_did_not_make_itself():
         ["parent", TOUCH, "forked child", WRITE, HARM]
     ]
     assert lanes_of(parent, lane(11, failing(), stale(), parent=10)) == [
-        ["pid 11", TOUCH, WRITE, HARM],
         ["pid 10", TOUCH],
+        ["pid 11", TOUCH, WRITE, HARM],
     ]
 
 

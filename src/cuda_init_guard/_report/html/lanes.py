@@ -17,9 +17,12 @@ _MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 
 
 
 def draw(report: Report) -> str:
-    if not report.lanes:
+    # The processes of `check` are the guard's own, and say nothing that the tree does not.
+    if not report.lanes or "imports" in report.conditions:
         return ""
-    told = sorted(stories(_judged(report)), key=_gravity)
+    told = stories(_judged(report))
+    if len(told) > _MOST_FAMILIES:  # The harmed ones must not be those that are folded away.
+        told.sort(key=_gravity)
     shows_host = len({lane.process.host for lane in report.lanes}) > 1
     drawn = [_family(story, shows_host) for story in told]
     families = folded(drawn, _MOST_FAMILIES, "lanes", "div.families")
@@ -128,7 +131,8 @@ def _step(step: Step) -> Markup:
     rule = rule_of(first.rule)
     body = [tag("p", parts.line(step.site))] if step.site else []
     if step.kind == TOUCH:
-        deed = parts.sentence(advice.headline(first)) if rule.is_hazard else first.call
+        call = "" if first.call in first.culprit.source else first.call
+        deed = parts.sentence(advice.headline(first)) if rule.is_hazard else call
         accepted = f" (accepted by {first.accepted_by})" if first.allowed else ""
         return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", deed, accepted))
     if step.kind == TRIGGER:
