@@ -61,13 +61,14 @@ def test_a_hundred_lines_to_change_are_all_named_in_a_row_or_so_each():
 
 def test_each_way_to_a_culprit_is_a_block_with_its_own_chain():
     other, culprit = site("serve", 8), library("lib.ops")
-    merged = through(LINE, culprit, library("big"), entries=[other, LINE], modules=["a", "b"])
+    merged = through(LINE, culprit, library("big"), entries=[other, LINE])
     unknown = "\n".join(lines(report(merged)))
     assert (unknown.count("big.py:1"), unknown.count("└─ ...")) == (1, 1)
-    lane = Lane(PROCESS, None, [], [through(other, culprit, library("small"))])
+    lane = Lane(Process("node", 9, 5), None, [], [through(other, culprit, library("small"))])
     serve, train, _ = "\n".join(lines(report(merged, lanes=[lane]))).split("\n\n")
-    assert all(words in serve for words in ("small.py:1", "move serve.py:8 into"))
-    assert all(words in train for words in ("big.py:1", "move train.py:3 into", "a and b"))
+    assert all(words in serve for words in ("small.py:1", "move serve.py:8 into", "ranks 5"))
+    assert all(words in train for words in ("big.py:1", "move train.py:3 into"))
+    assert "Seen:" not in train
 
 
 def test_modules_are_named_in_place_of_processes():

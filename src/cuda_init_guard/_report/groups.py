@@ -7,10 +7,19 @@ from typing import NamedTuple
 from cuda_init_guard._model.finding import Finding, Process, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import READS_COUNT
-from cuda_init_guard._rules import rule_of
+from cuda_init_guard._rules import absorber_of, rule_of
 
 _Place = tuple[str, int]
-Chains = dict[tuple[_Place, _Place], list[Site]]  # (culprit, entry) -> the chain between them.
+
+
+class _Way(NamedTuple):
+    """How one entry leads to one culprit, and in which processes."""
+
+    chain: list[Site]
+    processes: set[Process]
+
+
+Chains = dict[tuple[str, _Place, _Place], _Way]  # By rule, culprit and entry.
 
 
 class Group(NamedTuple):
@@ -49,21 +58,31 @@ def alone(finding: Finding) -> Group:
 def each_way(finding: Finding, chains: Chains | None = None) -> Iterator[Finding]:
     """The finding once for each of its entries, with that entry as its own line."""
     for site in finding.entries:
-        chain = (chains or {}).get((place(finding.culprit), place(site)), finding.chain)
-        yield replace(finding, entry=site, entries=[site], chain=chain)
+        way = replace(finding, entry=site, entries=[site])
+        known = (chains or {}).get(_key(finding, site))
+        if known:
+            way.chain = known.chain
+        if finding.entries[1:]:  # Its modules and processes are those of all the ways together.
+            way.modules = []
+            way.processes = list(known.processes) if known and not finding.modules else []
+        yield way
     if not finding.entries:
         yield finding
 
 
 def chains_of(report: Report) -> Chains:
     """A merged finding keeps one chain. The processes' own sightings hold the others."""
-    return {
-        (place(sighting.culprit), place(site)): sighting.chain
-        for lane in report.lanes
-        for sighting in lane.findings
-        for site in sighting.entries
-        if any(map(site.is_at, sighting.chain))
-    }
+    chains: Chains = {}
+    for lane in report.lanes:
+        for sighting in lane.findings:
+            for site in sighting.entries:
+                way = chains.setdefault(_key(sighting, site), _Way(sighting.chain, set()))
+                way.processes.add(lane.process)
+    return chains
+
+
+def _key(finding: Finding, entry: Site) -> tuple[str, _Place, _Place]:
+    return absorber_of(finding.rule), place(finding.culprit), place(entry)
 
 
 def first_to_freeze(findings: Iterable[Finding]) -> set[_Place]:

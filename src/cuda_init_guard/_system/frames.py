@@ -47,10 +47,16 @@ def capture(frame: FrameType | None = None) -> Stack:
             module = str(frame.f_globals.get("__name__", ""))
             is_class = not named.f_code.co_flags & _IS_FUNCTION and function != "<module>"
             line = frame.f_lineno or 0
-            stack.append(Frame(code.co_filename, line, function, module, qualname, is_class))
+            stack.append(Frame(_file(frame), line, function, module, qualname, is_class))
         frame = frame.f_back
     stack.reverse()
     return stack
+
+
+def _file(frame: FrameType) -> str:
+    """cloudpickle takes the file's name out of the code that it sends, and leaves `__file__`."""
+    file = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__") or file) if file == "<dynamic-code>" else file
 
 
 def _qualname(frame: FrameType) -> str:
