@@ -65,6 +65,10 @@ if __name__ == "__main__":
         os.execv(__file__, [__file__])
     except OSError:
         pass
+    try:
+        subprocess.run([sys.executable], cwd="absent")
+    except OSError:
+        pass
 """
 
 

@@ -1,5 +1,9 @@
 """Where settings come from, and in which order."""
 
+import os
+
+import pytest
+
 from support import CU_INIT, SIMULATED
 
 
@@ -42,3 +46,14 @@ def test_a_broken_file_stops_every_command(project):
     for command in (["check", "json"], ["run", "--", "true"], ["report", "."]):
         result = project.guard(*command)
         assert (result.status, "pyproject.toml: not valid TOML" in result.err) == (2, True)
+
+
+def test_another_users_file_in_a_shared_folder_is_passed_over(project):
+    if os.geteuid():
+        pytest.skip("acting as another user needs root")
+    planted = project.write("pyproject.toml", "[tool.cuda-init-guard]\nallow = ['*']")
+    project.write("app/backend.py", CU_INIT)
+    os.chown(planted, 65534, -1)
+    assert project.check("backend", *SIMULATED, cwd="app").status == 0
+    project.folder.chmod(0o1777)
+    assert project.check("backend", *SIMULATED, cwd="app").status == 1

@@ -15,16 +15,14 @@ from cuda_init_guard._system.streams import error_stream, say
 
 
 def conclude(session: Session) -> int:
-    """Returns the status to end with, where the program's own is 0."""
-    status = int(bool(session.guard and session.guard.recorder.raised))
-    if session.run.started_here:
-        try:
-            status = _report_run(session) or status
-        except Exception as error:
-            say(f"cuda-init-guard: {error if isinstance(error, SetupError) else repr(error)}\n")
-            status = 2
+    """Reports on the run whose top process this is, and returns its status."""
+    try:
+        return _report_run(session)
+    except Exception as error:
+        say(f"cuda-init-guard: {error if isinstance(error, SetupError) else repr(error)}\n")
+        return 2
+    finally:
         session.run.clean_up()
-    return 0 if session.settings.mode == "warn" else status
 
 
 def session_report(session: Session) -> Report:

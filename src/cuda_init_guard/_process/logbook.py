@@ -7,6 +7,7 @@ from typing import Any
 from cuda_init_guard._journal import FULL, QUIET
 from cuda_init_guard._model.history import Rank
 from cuda_init_guard._process.armed import Armed
+from cuda_init_guard._system.interruptions import pass_on_interruption
 from cuda_init_guard._system.streams import say
 from cuda_init_guard._watch.imports import namespace_of
 
@@ -18,12 +19,19 @@ def _number(*names: str) -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
+def _rank_in_group() -> int | None:
+    """Workers of torch.multiprocessing.spawn are given their rank as an argument."""
+    names = namespace_of(sys.modules.get("torch.distributed"))
+    try:
+        return int(names["get_rank"]()) if names and names["is_initialized"]() else None
+    except Exception as error:  # It is half loaded, or a test has mocked it.
+        pass_on_interruption(error)
+        return None
+
+
 def rank() -> Rank | None:
     number = _number(*_RANK_VARIABLES)
-    # Workers of torch.multiprocessing.spawn are given their rank as an argument.
-    group = namespace_of(sys.modules.get("torch.distributed"))
-    if number is None and "get_rank" in group and group["is_initialized"]():
-        number = int(group["get_rank"]())
+    number = _rank_in_group() if number is None else number
     return None if number is None else Rank(number, _number("LOCAL_RANK"))
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cuda_init_guard._base import EarlyCudaInitError
 from cuda_init_guard._journal import QUIET
-from cuda_init_guard._model.touch import Acceptance
+from cuda_init_guard._model.touch import SHIELDING, Acceptance
 from cuda_init_guard._system.interruptions import HandlersPostponed
 from cuda_init_guard._watch.scopes import ALLOWED, FORBID
 
@@ -49,6 +49,8 @@ class Recorder:
         return bool(self._ledger and self._ledger.entries) or self._logbook.needs_report
 
     def record(self, incidents: list[Incident], scope: Scope | None) -> None:
+        if self._armed.temporary:  # With the guard off, nobody asks what the shield answered.
+            incidents = [i for i in incidents if i.touch.accepted is not SHIELDING]
         findings = [self.ledger.enter(i, _acceptance(i, scope), self._announce) for i in incidents]
         forbidden = scope is not None and scope.kind == FORBID
         if not (forbidden or self._armed.settings.mode == "raise"):

@@ -123,16 +123,20 @@ def _at_exit(session: Session) -> None:
 
 
 def _conclude(session: Session) -> int:
-    settings, run = session.settings, session.run
-    wanted = (settings.journal and settings.mode != "warn") or settings.wants_report
-    eventful = bool(session.guard and session.guard.recorder.needs_report)
-    if run.started_here and not eventful:
-        eventful = os.path.lexists(run.scratch) or bool(run.folder and session.journal.failure)
-    if eventful or (run.started_here and wanted):
+    """Returns the status to end with, where the program's own is 0."""
+    settings, run, guard = session.settings, session.run, session.guard
+    status = int(bool(guard and guard.recorder.raised))
+    if run.started_here and (
+        (guard and guard.recorder.needs_report)
+        or (settings.journal and settings.mode != "warn")
+        or settings.wants_report
+        or os.path.lexists(run.scratch)
+        or (run.folder and session.journal.failure)
+    ):
         from cuda_init_guard._process.ending import conclude
 
-        return conclude(session)
-    return 0
+        status = conclude(session) or status
+    return 0 if settings.mode == "warn" else status
 
 
 def enter_scope(kind: str, reason: str) -> "Callable[[BaseException | None], None]":

@@ -62,7 +62,7 @@ def _from_file() -> "dict[str, Any]":
         return {}
     while folder != below:
         path = os.path.join(folder, "pyproject.toml")
-        if os.path.isfile(path):
+        if os.path.isfile(path) and not _is_planted(path, folder):
             data = read_limited(path, MAX_PYPROJECT_BYTES)
             bare = data.translate(None, b" \t\"'\0-_").lower()
             if b"tool.cudainitguard" in bare or (b"[tool]" in bare and b"cudainitguard" in bare):
@@ -72,6 +72,12 @@ def _from_file() -> "dict[str, Any]":
                     return table
         folder, below = os.path.dirname(folder), folder
     return {}
+
+
+def _is_planted(path: str, folder: str) -> bool:
+    """In a folder such as /tmp, anybody could leave a file that accepts every finding."""
+    is_shared = os.stat(folder).st_mode & 0o1002 == 0o1002
+    return is_shared and os.lstat(path).st_uid not in (0, os.geteuid())
 
 
 def read_limited(path: str, limit: int) -> bytes:

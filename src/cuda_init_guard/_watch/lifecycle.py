@@ -92,9 +92,12 @@ class LifecycleWatch:
             pid: int = original(*args)
         finally:
             self.spawning.discard(thread)
-        command, executables, _, _, _, pairs = args[:6]
+        command, executables, _, _, folder, pairs = args[:6]
         environment = None if pairs is None else dict(pair.split(b"=", 1) for pair in pairs)
-        if found := next((path for path in executables if os.access(path, os.X_OK)), None):
+        # subprocess learns only later that the child could not start, so this foresees it.
+        start = os.fsencode(folder or ".")
+        paths = (os.path.join(start, path) for path in executables if os.path.isdir(start))
+        if found := next((path for path in paths if os.access(path, os.X_OK)), None):
             self.observer.started(pid, [found, *(command or ())[1:]], environment)
         return pid
 
