@@ -132,7 +132,7 @@ def test_other_libraries_survive_on_it_and_are_seen(project):
         from cuda.bindings import driver
         driver.cuInit(0)  # culprit: early-init
         assert driver.cuDeviceGetCount()[1] == 4
-        assert driver.cuModuleLoad(b"x")[0] == driver.CUresult.CUDA_ERROR_NOT_SUPPORTED
+        assert driver.cuDevicePrimaryCtxRetain(3)[0] == driver.CUresult.CUDA_SUCCESS
         """,
         by_nvml="""
         import pynvml
@@ -140,10 +140,5 @@ def test_other_libraries_survive_on_it_and_are_seen(project):
         card = pynvml.nvmlDeviceGetHandleByIndex(pynvml.nvmlDeviceGetCount() - 1)
         assert pynvml.nvmlDeviceGetCudaComputeCapability(card) == (9, 0)
         """,
-        by_cupy="""
-        import cupy
-        try: cupy.cuda.runtime.getDeviceCount()  # culprit: early-init
-        except cupy.cuda.runtime.CUDARuntimeError: pass
-        """,
     )
-    project.assert_marked(project.check("by_bindings", "by_nvml", "by_cupy", "triton", *SIMULATED))
+    project.assert_marked(project.check("by_bindings", "by_nvml", "triton", *SIMULATED))

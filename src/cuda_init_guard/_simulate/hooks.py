@@ -9,11 +9,16 @@ _seen: set[str] = set()
 
 def loaded(module: str) -> None:
     """Called when a module whose name starts with "torch" has loaded. It touches no CUDA."""
-    if module in _seen:
+    if module in _seen or module not in (*_ANSWERING, "torch", "torchvision"):
         return
     _seen.add(module)
     build = sys.modules.get("torch.version")
-    if module in _ANSWERING and not (getattr(build, "cuda", None) or getattr(build, "hip", None)):
+    if getattr(build, "cuda", None):
+        if module not in _ANSWERING:
+            from cuda_init_guard._simulate.compute import setup
+
+            setup.loaded(module)
+    elif module in _ANSWERING and not getattr(build, "hip", None):
         from cuda_init_guard._simulate import cpu_torch
 
         cpu_torch.install(module)

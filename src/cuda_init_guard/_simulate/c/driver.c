@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic int tried, running, forked;
-_Atomic int runtime_failure;
+static _Atomic int tried, running, gloo_stands_in;
+_Atomic int forked, runtime_failure;
 static int visible[MAX_CARDS], visible_count;
 
 /* A context's handle is the address of its entry. */
@@ -148,6 +148,12 @@ static int check_context(const struct context *context) {
 
 static int set_current(struct context *context) { current = context; return OK; }
 
+/* gloo's threads go back to card 0 after their work. NCCL would leave no context there. */
+static int set_device(int card) {
+    int by_gloo = gloo_stands_in && !on_python_thread();
+    return set_current(by_gloo ? &contexts[card] : runtime_context("cudaSetDevice", card));
+}
+
 static int push(struct context *context) {
     if (depth == LENGTH(pushed)) return OUT_OF_MEMORY;
     pushed[depth++] = current;
@@ -182,11 +188,12 @@ ALSO_NAMED(cuCtxPushCurrent_v2, cuCtxPushCurrent)
 ALSO_NAMED(cuCtxPopCurrent_v2, cuCtxPopCurrent)
 
 RUNTIME(cudaGetDevice, STARTED, (int *card), GIVE(card, current_card()))
-RUNTIME(cudaSetDevice, STARTED, (int card), check_card(card) ?: set_current(runtime_context("cudaSetDevice", card)))
+RUNTIME(cudaSetDevice, STARTED, (int card), check_card(card) ?: set_device(card))
 RUNTIME(cudaSetDeviceFlags, STARTED, (void), OK)
 
 /* For the Python side. */
 
+void simulated_gloo_stands_in(void) { gloo_stands_in = 1; }
 int simulated_started(void) { return tried; }
 int simulated_has_context(int card) { return !check_card(card) && contexts[card].open; }
 

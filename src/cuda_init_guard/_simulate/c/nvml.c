@@ -39,6 +39,19 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, size_t *handle) {
     return NOT_FOUND;
 }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, size_t *handle) {
+    unsigned bus;
+    NEEDS(address && handle && sscanf(address, "%*x:%x", &bus) == 1);
+    *handle = bus;
+    return bus >= 1 && bus <= (unsigned)card_count ? OK : NOT_FOUND;
+}
+
+/* torch asks, to word its out-of-memory error. No process sees another's memory here. */
+int nvmlDeviceGetComputeRunningProcesses(size_t handle, unsigned *count) { NEEDS_CARD(count); *count = 0; return OK; }
+
+/* After its version, the struct's UUID, status, clique and state say that there is no fabric. */
+int nvmlDeviceGetGpuFabricInfoV(size_t handle, char *fabric) { NEEDS_CARD(fabric); memset(fabric + 4, 0, 25); return OK; }
+
 int nvmlDeviceGetName(size_t handle, char *text, unsigned size) {
     char name[64];
     NEEDS_CARD(text);

@@ -32,7 +32,7 @@ enum need { STARTED, CONTEXT, RESULTS };
 #pragma GCC visibility push(hidden)
 
 /* driver.c */
-extern _Atomic int runtime_failure;
+extern _Atomic int forked, runtime_failure;
 int enter_driver(const char *call, enum need need);
 int enter_runtime(const char *call, enum need need);
 int check_card(int card);
@@ -51,6 +51,7 @@ int any_card_memory(void);
 
 /* witness.c */
 extern int watching_uses;
+int on_python_thread(void);
 void witness(const char *kind, const char *call, int card);
 void witness_refusal(const char *call);
 void witness_limit(const char *call);

@@ -14,8 +14,8 @@ int simulated_unsupported(const char *call) {
 }
 
 static const char *file_of(const Dl_info *place) {
-    const char *slash = strrchr(place->dli_fname, '/');
-    return slash ? slash + 1 : place->dli_fname;
+    const char *installed = strstr(place->dli_fname, "-packages/"), *slash = strrchr(place->dli_fname, '/');
+    return installed ? strchr(installed, '/') + 1 : slash ? slash + 1 : place->dli_fname;
 }
 
 /* The runtime knows a kernel by the address of a host function with the same name. */
@@ -61,6 +61,7 @@ int cuGetExportTable(const void **table) {
     Dl_info place;
     const char *file = dladdr(__builtin_return_address(0), &place) ? file_of(&place) : "a library";
     if (table) *table = NULL;
+    if (forked) return NOT_INITIALIZED; /* The runtime's cuInit follows, and is refused. */
     if (strstr(file, "libcupti")) return UNSUPPORTED; /* The profiler goes on without the cards. */
     snprintf(what, sizeof what, "the CUDA runtime inside %.200s", file);
     return any_card_memory() ? skip_work(what) : refuse(what);

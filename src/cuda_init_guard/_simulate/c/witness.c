@@ -29,6 +29,7 @@ static void forget_parent(void) {
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_parent); }
 
+int on_python_thread(void) { return python.PyGILState_GetThisThreadState && python.PyGILState_GetThisThreadState(); }
 static int on_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
 
 /* An exception cannot pass through a CUDA call, so it is raised when Python next runs. */
@@ -110,7 +111,7 @@ static void leave_for_main_thread(const char *kind, const char *call, int card) 
 void witness(const char *kind, const char *call, int card) {
     if (!listener || listening || !python.Py_IsInitialized()) return;
     int told = 0;
-    if (python.PyGILState_GetThisThreadState()) {
+    if (on_python_thread()) {
         void *rescue = begin_rescue();
         int gil = python.PyGILState_Ensure();
         told = tell(kind, call, card, !on_main_thread());
