@@ -72,5 +72,11 @@ int cudaGetLastError(void) { int code = cudaPeekAtLastError(); last_error = OK; 
 int cuLogsRegisterCallback(void *callback, void *data, void **handle) { return handle ? GIVE(handle, callback) : OK; }
 int cuLogsUnregisterCallback(void) { return OK; }
 
+/* The profiler asks CUPTI first, and goes on without the cards if that fails. Left to find the
+   failure by itself, CUPTI 13.2 recurses without end. */
+int cuptiSubscribe(void) { return 15; }
+int cuptiGetResultString(int code, const char **text) { return GIVE(text, "CUPTI_ERROR_NOT_INITIALIZED"); }
+ALSO_NAMED(cuptiSubscribe_v2, cuptiSubscribe) ALSO_NAMED(cuptiGetVersion, cuptiSubscribe)
+
 /* For the Python side. */
 int simulated_limit(const char *what) { return refuse(what); }

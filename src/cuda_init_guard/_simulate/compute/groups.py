@@ -16,11 +16,12 @@ def install() -> None:
 
         Options = c10d.ProcessGroupNCCL.Options
 
-        def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
+        def __init__(self, store: Any, rank: int, size: int, options: Any, *_card: Any) -> None:
             if witness.library().simulated_find_python():
                 witness.library().simulated_gloo_stands_in()
             super().__init__(store, rank, size, timeout=options._timeout)
 
-    # torch.distributed keeps the real class for the program to see.
-    c10d.ProcessGroupNCCL = SimulatedNccl
-    c10d._get_split_source = lambda _group: None  # A new group connects by itself.
+    # torch.distributed keeps the real classes for the program to see.
+    for name in {"ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"} & set(vars(c10d)):
+        setattr(c10d, name, SimulatedNccl)
+    c10d._get_split_source = lambda *_: None  # A new group connects by itself.
