@@ -52,7 +52,8 @@ def test_collectives_and_sharding_leave_each_rank_on_its_own_card(project, envir
 
 def test_the_example_trains_before_its_bug_shows(project):
     program = ROOT / "examples/resume_on_two_ranks/train.py"
-    shown = rehearse(project.use("torch214"), *TORCHRUN, program).out
-    first, last = map(float, re.findall(r"loss (\S+)", shown))
+    result = rehearse(project.use("torch214"), *TORCHRUN, program)
+    first, last = map(float, re.findall(r"loss (\S+)", result.out))
     assert last < first / 10
-    assert "rank 1 has 2 MiB on card 0" in shown
+    assert "rank 1 has 2 MiB on card 0" in result.out
+    assert result.sites() == [f"stray-context {program}:29"]
