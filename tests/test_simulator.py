@@ -131,8 +131,8 @@ def test_other_libraries_survive_on_it_and_are_seen(project):
         by_bindings="""
         from cuda.bindings import driver
         driver.cuInit(0)  # culprit: early-init
-        assert driver.cuDeviceGetCount()[1] == 4
-        assert driver.cuDevicePrimaryCtxRetain(3)[0] == driver.CUresult.CUDA_SUCCESS
+        assert driver.cuDeviceGetCount()[1] == 4  # culprit: early-init
+        assert not driver.cuDevicePrimaryCtxRetain(3)[0]  # culprit: early-init
         """,
         by_nvml="""
         import pynvml
