@@ -14,6 +14,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: env-dev
 	cd examples/late_device_list && $(BIN)/cuda-init-guard run --simulate-gpus 4 -- $(BIN)/python serve.py; test $$? = 1
 
+demo-training: env-torch214
+	cd examples/resume_on_two_ranks && PATH=$(GUARD_TEST_ENVS)/torch214/bin:$$PATH && \
+	  cuda-init-guard run --simulate-gpus 2 -- torchrun --nproc-per-node 2 --master-addr 127.0.0.1 train.py; test $$? = 1
+
 test: env-dev
 	$(BIN)/python $(PYTEST) -m "not ($(OWN_TARGETS))"
 

@@ -8,6 +8,7 @@ from jobs import JOBS, LOOPBACK_ONLY, TORCHRUN, outcome
 from support import ROOT, SIMULATED, TESTS
 
 pytestmark = pytest.mark.cuda_build
+HAZARDS = ("early-init", "early-device-count")
 BOTH = pytest.mark.parametrize("environment", ["torch23", "torch214"])
 
 
@@ -33,7 +34,9 @@ def test_a_job_gives_the_number_that_it_gives_on_the_cpu(project, job, environme
     command = *LOOPBACK_ONLY, project.use(environment).interpreter, *JOBS[job]
     device, number = outcome(project.call(*command, env={"CUDA_VISIBLE_DEVICES": ""}).out)
     assert device == "cpu"
-    assert outcome(rehearse(project, *JOBS[job]).out) == ("cuda", pytest.approx(number, abs=1e-4))
+    result = rehearse(project, *JOBS[job])
+    assert outcome(result.out) == ("cuda", pytest.approx(number, abs=1e-4))
+    assert [finding["rule"] for finding in result.findings if finding["rule"] not in HAZARDS] == []
 
 
 @BOTH

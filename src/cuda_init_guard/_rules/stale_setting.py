@@ -47,6 +47,11 @@ class StaleSetting(Rule):
         return f"{_names(finding)} was set after it had been read"
 
     def harm(self, finding: Finding) -> str:
+        if any("backend:" in (change.new or "").replace(" ", "") for change in finding.changes):
+            return (
+                "torch chose its allocator at this line. It ignores the new one, or ends in "
+                '"Allocator backend parsed at runtime != allocator backend parsed at load time".'
+            )
         reader = "CUDA" if _names(finding).startswith("CUDA_") else "torch"
         return f"{reader} reads it once, at this line, and ignores the new value without a word."
 

@@ -117,9 +117,16 @@ def _changes(kept: str, history: History) -> list[Change]:
     return [
         change
         for change in changes
-        if _meaning(kept, change.variable, change.old)
+        if not _is_routine(change, history)
+        and _meaning(kept, change.variable, change.old)
         != _meaning(kept, change.variable, change.new)
     ]
+
+
+def _is_routine(change: Change, history: History) -> bool:
+    """Lightning sets the order in every job, once its card is chosen, and does not rely on it."""
+    write = history.writes.get((change.variable, change.new), [])
+    return change.variable in _UNSET_MEANS and any(f.function == "set_nvidia_flags" for f in write)
 
 
 def _meaning(kept: str, name: str, value: str | None) -> object:
