@@ -60,7 +60,7 @@ def rows(project):
             one_import[module] = measure(
                 project, python_of("peft"), "-c", f"import {module}"
             ).seconds
-        modules = sample(package, report["findings"])
+        modules = sample(package, report["findings"]) or [module]
         shared = by_line(report["findings"], modules)
         fresh = by_line(check(project, *modules, *flags)[1]["findings"], modules)
         assert shared.keys() == fresh.keys()
