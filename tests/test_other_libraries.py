@@ -26,7 +26,7 @@ QUICK, SLOW = pytest.mark.cuda_build, pytest.mark.corpus
     [
         pytest.param("import numba.cuda", "numba.cuda.to_device(b'x')", marks=QUICK, id="numba"),
         pytest.param(
-            "from triton.backends.nvidia.driver import CudaUtils; cuda = CudaUtils(); import ctypes",
+            "import ctypes, triton.backends.nvidia.driver as d; cuda = d.CudaUtils()",
             "ctypes.CDLL('libcuda.so.1').cuInit(0), cuda.get_device_properties(0)",
             marks=QUICK,
             id="triton",

@@ -100,6 +100,8 @@ class Gate:
         self._report = report = session_report(self._session)
         if report.conditions["processes"] <= self._workers:
             report.gaps.append("Some xdist workers left no journal. Are they on another machine?")
+        if session.exitstatus not in _PASSING:
+            report.program_failed()
         if not self._collected and session.exitstatus in _PASSING:
             report.gaps.append("pytest ended before it had collected the tests.")
         if self._uncollected:

@@ -211,12 +211,10 @@ class Reader:
         report = Report(conditions, self._merger.findings(), _shortened(notes), _shortened(gaps))
         report.unchecked, report.lanes = self._refused, self._lanes
         report.cut_short = self._failure()
-        # A limit that the program caught and outlived has hidden nothing after it.
+        report.limits_met = _shortened(list(self._texts["limit"]))
+        report.notes += report.limits_met
         if report.cut_short:
-            report.limits = _shortened(list(self._texts["limit"]))
-            report.gaps[:0] = report.limits
-        else:
-            report.notes += _shortened(list(self._texts["limit"]))
+            report.program_failed()
         if conditions["gpus"] == "none":
             report.notes.append(NO_GPU_NOTE)
         if "python" in seen.get("simulation", ()):

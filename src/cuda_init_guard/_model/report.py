@@ -38,8 +38,15 @@ class Report:
     reproducer: str = ""
     lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a card.
     limits: list[str] = field(default_factory=list)  # The gaps that are the simulator's limits.
+    limits_met: list[str] = field(default_factory=list)  # Only notes, unless the program failed.
     cut_short: str = ""  # Such as "the command ended with status 3".
     skipped: list[str] = field(default_factory=list)  # Modules that need an `optional` one.
+
+    def program_failed(self) -> None:
+        """A limit that the program caught and outlived hid nothing. Now it may be the cause."""
+        self.limits = self.limits_met
+        self.notes = [note for note in self.notes if note not in self.limits]
+        self.gaps = self.limits + [gap for gap in self.gaps if gap not in self.limits]
 
     @property
     def failing(self) -> list[Finding]:
