@@ -160,5 +160,5 @@ def test_a_package_that_touched_torch_changes_nothing_for_its_modules(project, e
     }
     result, imports = compare(project, modules, *flags)
     assert result.status == 1
-    assert imports == 1 or not environment
+    assert imports == 1
     assert len(result.findings) == (3 if flags else 2)

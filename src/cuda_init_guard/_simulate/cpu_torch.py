@@ -41,7 +41,8 @@ class _Cards:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._touched_by = 0
+        self._touched = self._bad_fork = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_bad_fork", self._touched))
         self._count: int | None = None
         self._initialized = False
         self._current = 0
@@ -51,7 +52,7 @@ class _Cards:
             raise RuntimeError(_ERRORS.get(status, f"CUDA error {status} from the simulated GPUs"))
 
     def _driver_count(self) -> int:
-        self._touched_by = self._touched_by or os.getpid()
+        self._touched = True
         if self._count is None:
             count = ctypes.c_int()
             self._driver.cudaGetDeviceCount(ctypes.byref(count))
@@ -66,10 +67,10 @@ class _Cards:
         return (self.device_count() if by_nvml else self._driver_count()) > 0
 
     def is_initialized(self) -> bool:
-        return self._initialized and self._touched_by == os.getpid()
+        return self._initialized and not self._bad_fork
 
     def lazy_init(self) -> None:
-        if self._touched_by not in (0, os.getpid()):
+        if self._bad_fork:
             raise RuntimeError(_BAD_FORK)
         self._driver_count()
         self._check(self._driver.cuInit(0))

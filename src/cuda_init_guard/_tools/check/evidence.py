@@ -52,6 +52,8 @@ def gather(outcomes: Sequence[Outcome], settings: Settings, unlisted: Sequence[s
             failures.setdefault(_NO_JOURNAL, []).append(outcome._replace(failure=_NO_JOURNAL))
     gaps = [*unlisted, *(f"{_named(failed)} {failed[0].failure}" for failed in failures.values())]
     report.gaps += gaps
+    if failures:
+        report.program_failed()
     report.skipped = [optional.sentence(*group) for group in skipped.items()]
     report.notes += _late_touches(outcomes, settings)
     report.unchecked = bool(report.gaps)
