@@ -31,7 +31,8 @@ class Worker:
         return engine.start()
 
 
-guard = {"CUDA_INIT_GUARD": "warn", "CUDA_INIT_GUARD_JOURNAL": sys.argv[1]}
+mode = sys.argv[2] if sys.argv[2:] else "warn"
+guard = {"CUDA_INIT_GUARD": mode, "CUDA_INIT_GUARD_JOURNAL": sys.argv[1]}
 ray.init(
     address="local",
     num_cpus=2,

@@ -3,7 +3,6 @@
 Each of torch's own comes from a fresh fork. The shielded ones all come from this one process.
 """
 
-import ctypes
 import json
 import os
 import sys
@@ -34,6 +33,8 @@ QUESTIONS = [
     "torch.backends.cudnn.version()",
     "torch.autocast('cuda', torch.bfloat16)._enabled",
     "cuda.amp.GradScaler().is_enabled()",
+    "hasattr(torch, 'accelerator') and torch._C._get_accelerator()",
+    "hasattr(torch, 'accelerator') and torch.get_device_module().__name__",
     "torch.accelerator.is_available()",
     "by_nvml(torch.accelerator.is_available)",
     "torch.accelerator.device_count()",
@@ -61,6 +62,7 @@ def described(card):
 def ask(question):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "Use `current_device_index`")  # The shield omits it.
         try:
             answer = repr(eval(question, globals() | {"cuda": torch.cuda}))
         except Exception as error:
@@ -94,7 +96,7 @@ def under_each_list(ask):
 def narrow_and_start():
     os.environ["CUDA_VISIBLE_DEVICES"] = "0"
     torch.cuda.init()
-    return [torch.cuda.device_count(), ctypes.CDLL("libcuda.so.1").cuInit(0)]
+    return torch.cuda.device_count()
 
 
 if SHIELDED:

@@ -53,7 +53,8 @@ class Answering:
             with HandlersPostponed():
                 from cuda_init_guard._process import shielding
 
-            self.calls, self.shield = shielding.CALLS, shielding.Shielding(self._logbook)
+            logbook = None if self._armed.temporary else self._logbook
+            self.calls, self.shield = shielding.CALLS, shielding.Shielding(logbook)
 
     def covers(self, touch: Touch) -> bool:
         """Inside a block every touch is covered, and so it counts as early."""

@@ -84,6 +84,8 @@ class Guard:
         self.window.release()
         self._rewire()
         self.native.stop()
+        if self._armed.temporary and self._answering.shield:
+            self._answering.shield.outlive_guard()
         if self._unwatch_errors:
             self._unwatch_errors()
 

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from cuda_init_guard._model.touch import COUNT, DRIVER, INIT
+from cuda_init_guard._process.logbook import Logbook
 from cuda_init_guard._runtimes.table import Call
 from cuda_init_guard._shield import AnsweredError, UnansweredError, torch_answers
 from cuda_init_guard._shield.kept import ways_to_forget
 from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of
 from cuda_init_guard._system.machine import machine_gpus
+from cuda_init_guard._system.streams import say
+from cuda_init_guard._watch.environment import EnvironmentWatch
 
 __all__ = ["CALLS", "AnsweredError", "Shielding", "UnansweredError"]
 
@@ -25,6 +28,7 @@ _QUESTIONS = {
     "torch.cuda.is_bf16_supported": INIT,
     "torch.cuda.get_arch_list": DRIVER,
     "torch.backends.cudnn.version": (),
+    "torch._C._get_accelerator": (),
     "torch.accelerator.is_available": DRIVER,
     "torch.accelerator.device_count": COUNT,
     "torch.accelerator.current_accelerator": (),
@@ -34,17 +38,12 @@ _QUESTIONS = {
 CALLS = tuple(Call(path, effects, shield_only=True) for path, effects in _QUESTIONS.items())
 
 
-class Warner(Protocol):
-    """Whoever journals and prints a warning."""
-
-    def warn(self, text: str) -> None: ...
-
-
 class Shielding:
     """Answers questions, and remembers what a change of the device list would make untrue."""
 
-    def __init__(self, logbook: Warner) -> None:
-        self._logbook = logbook
+    def __init__(self, logbook: Logbook | None) -> None:
+        """There is no logbook for a `shield()` block with the guard off."""
+        self._warn = logbook.warn if logbook else _print_warning
         self._told_no_gpu: dict[str, Frame] = {}  # The first such line of each package.
         self._forgetters: set[Callable[[], object]] = set()
 
@@ -53,7 +52,7 @@ class Shielding:
         if call.path not in _QUESTIONS:
             raise UnansweredError("it needs CUDA in this process")
         try:
-            result = torch_answers.answer(function, args, kwargs)
+            result = torch_answers.answer(call.path, function, args, kwargs)
         except AnsweredError:
             self._remember(found_gpu=False)
             raise
@@ -81,11 +80,29 @@ class Shielding:
         now = "has been unset" if listed is None else f"is now {listed!r}"
         told, self._told_no_gpu = self._told_no_gpu, {}
         for frame in list(told.values()):
-            self._logbook.warn(
+            self._warn(
                 f"{frame.file}:{frame.line} was told that there is no GPU while {_LIST} was empty, "
-                f"and it {now}. CUDA will work, but {package_of(frame.module)} may have chosen its "
-                "CPU path: import it after the list is set."
+                f"and it {now}. CUDA will work, but that code may have chosen its CPU path: "
+                "run it after the list is set."
             )
+
+    def outlive_guard(self) -> None:
+        """A block has ended, but an empty list is filled in later: one hook stays until then."""
+
+        def wrote(_name: str, listed: str | None) -> None:
+            if not _is_empty(listed):
+                watch.remove()
+                self.list_changed({_LIST: listed})
+
+        if self._told_no_gpu:
+            watch = EnvironmentWatch([_LIST], lambda: None, wrote)
+            watch.install()
+
+
+def _print_warning(text: str) -> None:
+    from cuda_init_guard._report.text import printable
+
+    say(f"cuda-init-guard: warning: {printable(text)}\n")
 
 
 def _is_empty(listed: str | None) -> bool:

@@ -30,11 +30,13 @@ def sees_gpus() -> bool:
     return machine_gpus() == "simulated" and not cpu_torch._asked_by_torch()
 
 
-def answer(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+def answer(path: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
     if globals_of("torch.version").get("hip"):
         raise UnansweredError("the shield knows no AMD card")
     replay = _Cuda().replay if sees_gpus() else Replay({})
-    if (copy := replay.view(function)) is function:
+    if path.startswith("torch._C."):
+        copy: Any = replay.stand_ins.get(path, function)
+    elif (copy := replay.view(function)) is function:
         raise UnansweredError("other code has replaced torch's function")
     try:
         return copy(*args, **kwargs)
@@ -61,6 +63,8 @@ class _Cuda:
             "torch._C._accelerator_getDeviceIndex": self._current_device,
             "torch._C._accelerator_getAccelerator": self._accelerator,
         }
+        if self._build.get("cuda"):
+            stand_ins["torch._C._get_accelerator"] = self._usable_accelerator
         self.replay = Replay(stand_ins)
 
     def _cards(self) -> list[Card]:
@@ -96,6 +100,12 @@ class _Cuda:
         if counts and not self._cards():
             _refuse("_accelerator_getAccelerator")
         return self._native["device"]("cuda")
+
+    def _usable_accelerator(self, check: bool | None = None) -> Any:
+        """What `torch.get_device_module()` asks."""
+        if self._accelerator().type != "cuda" or (check and not self._cards()):
+            _refuse("_get_accelerator")
+        return self._native["device"]("cuda" if self._cards() else "cpu")
 
 
 @cache
