@@ -30,7 +30,7 @@ lint: env-dev
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
-test-cuda: env-dev $(CUDA_BUILDS)
+test-cuda: env-dev env-pools $(CUDA_BUILDS)
 	$(BIN)/python $(PYTEST) -m "cuda_build and not driver"
 
 test-pythons: env-python310 env-python313 env-python315

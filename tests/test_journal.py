@@ -122,6 +122,17 @@ def test_a_rule_of_a_later_release_is_shown_and_fails(project, journal):
     assert result.sites() == ["later-rule backend.py:1"]
 
 
+def test_a_stored_journal_of_version_2_opens_whole(project):
+    result = project.merge(TESTS / "stored/v2/journal")
+    assert (result.status, result.report["complete"]) == (1, True)
+    assert [(f["rule"], f["accepted_by"], len(f["entries"])) for f in result.findings] == [
+        ("early-init", "deferral", 1),
+        ("stray-context", None, 1),
+        ("fork-after-init", None, 1),
+    ]
+    assert [(held["rank"], held["cards"]) for held in result.report["cards"]] == [(1, [0, 1])]
+
+
 def test_stored_files_of_version_1_open_whole(project):
     stored = TESTS / "stored/v1"
     result = project.merge(stored / "journal", "--baseline", stored / "baseline.json")

@@ -82,3 +82,14 @@ def test_a_program_that_ends_at_a_limit_is_told_so_first(project):
     assert (outlived.status, "cuGraphLaunch" in outlived.notes) == (0, True)
     project.modules(main="1 / 0")
     assert project.run(*SIMULATED).report["limits"] == []
+
+
+@pytest.mark.parametrize(("call", "stale"), [("cuInit(0)", False), ("cudaFree(None)", True)])
+def test_only_the_runtime_keeps_a_start_that_found_no_card(project, call, stale):
+    use = f"print(ctypes.CDLL('libcuda.so.1').{call})"
+    project.modules(
+        main=f"import ctypes, os\n{use}\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\n{use}"
+    )
+    result = project.run(*SIMULATED, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.out.split() == ["100", "100" if stale else "0"]
+    assert result.sites() == ["stale-visible-devices main.py:2"] * stale

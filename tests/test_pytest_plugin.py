@@ -119,6 +119,9 @@ def test_a_part_of_the_suite_lists_no_entry_as_unused(suite):
     arguments = FLAG, CARDS, f"{FLAG}-baseline=b.json"
     assert suite.pytest(*arguments, f"{FLAG}-update-baseline").status == 0
     assert suite.pytest(*arguments, "test_b.py").report["unused"] == []
+    assert (
+        "was not written" in suite.pytest(*arguments, "test_b.py", f"{FLAG}-update-baseline").notes
+    )
     suite.modules(test_a=PASSING)
     assert len(suite.pytest(*arguments, ".").report["unused"]) == 1
 

@@ -109,7 +109,7 @@ class Gate:
         try:
             if self._updating:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
-                verdict.update_baseline(report, self._settings, finished)
+                verdict.update_baseline(report, self._settings, finished, self._is_partial())
             else:
                 verdict.judge(report, self._settings, partial=self._is_partial())
             if self._settings.wants_report:

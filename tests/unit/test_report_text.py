@@ -93,7 +93,9 @@ def test_a_harm_keeps_its_sites_and_the_librarys_line():
     harm = finding(
         "fork-after-init", trigger=fork, use=use, trigger_stack=[fork, library("pool", 30)]
     )
+    harm.use_stack = [use, library("kernels", 7)]
     shown = "\n".join(lines(report(finding(), harm)))
+    assert "Child:  train.py:5\n          └─ kernels.py:7" in shown
     assert "Fork:   train.py:9\n          └─ pool.py:30\n  Child:  train.py:5" in shown
     assert shown.index("fork-after-init") < shown.index("early-init")
 

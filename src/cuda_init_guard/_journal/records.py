@@ -10,7 +10,7 @@ from cuda_init_guard._rules.hazard import when_from_words
 _PLAIN = ("rule", "level", "call", "effects", "first", "changes", "when", "detail", "torch")
 _PLAIN_SINCE_2 = ("vendor", "unshielded")
 _SITES = ("culprit", "entry", "trigger", "use")
-_SITE_LISTS = ("entries", "chain", "stack", "trigger_stack")
+_SITE_LISTS = ("entries", "chain", "stack", "trigger_stack", "use_stack")
 
 
 def encode(finding: Finding) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def decode(record: dict[str, Any]) -> Finding:
     for name in _SITES:
         setattr(finding, name, _site(record[name]) if record[name] else None)
     for name in _SITE_LISTS:
-        setattr(finding, name, [_site(site) for site in record[name]])
+        setattr(finding, name, [_site(site) for site in record.get(name, ())])
     return finding
 
 

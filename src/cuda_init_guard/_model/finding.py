@@ -70,6 +70,7 @@ class Finding:
     chain: list[Site] = field(default_factory=list)
     stack: list[Site] = field(default_factory=list)
     trigger_stack: list[Site] = field(default_factory=list)
+    use_stack: list[Site] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     when: When | None = None
     detail: str = ""  # What a failed import raised.

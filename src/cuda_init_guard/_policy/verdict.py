@@ -98,7 +98,9 @@ def check_baseline(settings: Settings, updating: bool) -> None:
         baseline.read(settings.baseline)
 
 
-def update_baseline(report: Report, settings: Settings, finished: bool = True) -> Report:
+def update_baseline(
+    report: Report, settings: Settings, finished: bool = True, partial: bool = False
+) -> Report:
     """Accepts today's findings, unless the run could not check. Then judges the report."""
     path, exists = settings.baseline, os.path.lexists(settings.baseline)
     if report.gaps or not finished:
@@ -112,6 +114,11 @@ def update_baseline(report: Report, settings: Settings, finished: bool = True) -
         [entry._replace(entries=None) for entry in (baseline.read(path) if exists else [])]
     )
     old.grant(kept)
+    if partial and list(old.unused()):
+        raise SetupError(
+            f"The baseline {path} was not written: it has entries that this part of the suite does "
+            "not reach. Run the whole suite, or delete the file first."
+        )
     baseline.write(path, [Entry.of(f)._replace(reason=old.reason(f)) for f in kept])
     report.notes.append(f"Wrote the baseline {path}; findings in it: {len(kept)}.")
     return judge(report, settings)

@@ -59,6 +59,7 @@ class Blame:
             chain=[self._site(stack[index]) for index in _chain(stack, culprit, own, way)[-50:]],
             stack=self._whole(stack),
             trigger_stack=self._whole(incident.trigger or []),
+            use_stack=self._whole(incident.use or []),
             changes=list(incident.changes),
             when=incident.when,
             detail=incident.detail,

@@ -84,14 +84,21 @@ class NativeCalls:
         elif kind == "context":  # Inside a wrapped call too.
             self._safely(self._opened, card, call)
         elif not self._thread.busy:
-            self._safely(
-                self._used, _START if kind == "start" else call, _stack(), kind == "refused"
-            )
+            self._safely(self._called, kind, call)
+
+    def _called(self, kind: str, call: str) -> None:
+        frozen, listed = self._history.frozen_by, self._history.variables["CUDA_VISIBLE_DEVICES"]
+        # A cuInit that finds no card leaves the list open. It is the runtime that keeps a failure.
+        finds_none = call == _START and listed is not None and listed.strip()[:1] in ("", "-")
+        may_retry = finds_none and STARTS_DRIVER not in frozen
+        self._used(_START if kind == "start" else call, _stack(), kind == "refused")
+        if may_retry:
+            del frozen[STARTS_DRIVER]
 
     def _opened(self, card: int, call: str) -> None:
         self._judge.opened(card, Touch(call, DRIVER, _stack(), self._history.variables))
 
-    def _used(self, call: str, stack: Stack, refused: bool = False) -> Touch:
+    def _used(self, call: str, stack: Stack, refused: bool = False) -> None:
         touch = self._judge.new_touch(call, DRIVER, stack)
         touch.refused = refused and POISONS_FORK in self._history.frozen_by
         self._parts.answering.let_through(touch, "it does not go through torch's functions")
@@ -100,7 +107,6 @@ class NativeCalls:
             self._judge.touched(touch)
         finally:
             self._parts.rewire()
-        return touch
 
     # A real driver.
 

@@ -61,12 +61,10 @@ def unshielded(*findings: Finding) -> str:
     return f"it was on, and could not answer {listed(causes, _MOST_NAMED)}." if causes else ""
 
 
-def inner_trigger(finding: Finding) -> Site | None:
-    """The library's line that forked or wrote, where `trigger` is the user's line above it."""
-    lines = (site for site in reversed(finding.trigger_stack) if site.origin in (USER, LIBRARY))
-    site = next(lines, None)
-    is_below = site and finding.trigger and not site.is_at(finding.trigger)
-    return site if is_below else None
+def below(shown: Site | None, stack: list[Site]) -> Site | None:
+    """The library's line that forked, wrote or used, where `shown` is the user's line above it."""
+    site = next((site for site in reversed(stack) if site.origin in (USER, LIBRARY)), None)
+    return site if site and shown and not site.is_at(shown) else None
 
 
 def accept(*findings: Finding) -> str:

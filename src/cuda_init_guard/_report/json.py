@@ -56,5 +56,6 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "chain": [_site(site) for site in finding.chain],
         "stack": [_site(site) for site in finding.stack],
         "trigger_stack": [_site(site) for site in finding.trigger_stack],
+        "use_stack": [_site(site) for site in finding.use_stack],
         "processes": [process._asdict() for process in finding.processes],
     }

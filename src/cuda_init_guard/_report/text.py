@@ -80,8 +80,8 @@ def _fields(group: Group, said: set[str], style: Style) -> list[str]:
     """`said` holds the harms that the report has explained already."""
     finding, findings = group.gravest, group.findings
     rule, harm = rule_of(finding.rule), advice.harm(finding)
-    lines = _site(rule.trigger_label, finding.trigger, advice.inner_trigger(finding), style)
-    lines += _site(rule.use_label, finding.use, None, style)
+    lines = _site(rule.trigger_label, finding.trigger, finding.trigger_stack, style)
+    lines += _site(rule.use_label, finding.use, finding.use_stack, style)
     is_itself = {module for f in findings for module in f.modules} == {group.line.module}
     fields = {
         "Change:": advice.changes(finding),
@@ -99,7 +99,8 @@ def _fields(group: Group, said: set[str], style: Style) -> list[str]:
     return lines + [line for f in findings if style.verbose for line in _stacks(f, style)]
 
 
-def _site(label: str, site: Site | None, inner: Site | None, style: Style) -> list[str]:
+def _site(label: str, site: Site | None, stack: list[Site], style: Style) -> list[str]:
+    inner = advice.below(site, stack)
     rows = [f"  {label + ':':<8}{tree.row(site)}"] if site else []
     rows += [f"  {'':<8}{style.twigs[0]}{inner.location}"] if inner else []
     return [style.line(row) for row in rows]
