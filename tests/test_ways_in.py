@@ -32,8 +32,11 @@ def test_modes(app, word, status, finishes):
 @pytest.mark.parametrize("word", ["", "0", "false", "OFF", "no"])
 def test_off_imports_nothing(project, word):
     with_hook = project.python("-c", MODULES, env={"CUDA_INIT_GUARD": word})
-    assert "cuda_init_guard" not in with_hook.out
-    assert "cuda_init_guard" in project.python("-c", MODULES, env={"CUDA_INIT_GUARD": "1"}).out
+    # From Python 3.15 on, the start file's entry point is imported in any case.
+    assert "cuda_init_guard" not in with_hook.out.replace("_cuda_init_guard_start", "")
+    assert (
+        "cuda_init_guard" in project.python("-c", MODULES, env={"CUDA_INIT_GUARD": "1"}).out.split()
+    )
 
 
 def test_armed_imports_no_heavy_module(project):
