@@ -30,14 +30,20 @@ lint: env-dev
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
-test-cuda: env-dev env-pools $(CUDA_BUILDS)
+test-cuda: env-dev env-pools env-python315 $(CUDA_BUILDS)
 	$(BIN)/python $(PYTEST) -m "cuda_build and not driver"
 
+# The tests of what depends on Python's insides, which run with torch where they need it.
+INSIDES = $(addprefix tests/test_,$(addsuffix .py,evidence threads transparency watching ways_in window)) \
+  tests/test_replaced.py tests/unit/test_uncalled.py
+WITHOUT_TORCH = -m "not (torch or real_gpu or $(OWN_TARGETS))"
+WITH_TORCH = -m "not (cpu_build or real_gpu or $(OWN_TARGETS))"
+
 test-pythons: env-python310 env-python313 env-python315
-	$(GUARD_TEST_ENVS)/python310/bin/python $(PYTEST) -m "not (torch or real_gpu or $(OWN_TARGETS))"
-	for name in python313 python315; do \
-	  $(GUARD_TEST_ENVS)/$$name/bin/python $(PYTEST) -m "not (cpu_build or real_gpu or $(OWN_TARGETS))" || exit; \
-	done
+	$(GUARD_TEST_ENVS)/python310/bin/python $(PYTEST) $(WITHOUT_TORCH)
+	$(GUARD_TEST_ENVS)/python313/bin/python $(PYTEST) $(WITH_TORCH) $(INSIDES)
+	$(GUARD_TEST_ENVS)/python315/bin/python $(PYTEST) $(WITH_TORCH) $(INSIDES)
+	$(GUARD_TEST_ENVS)/python315/bin/python $(PYTEST) $(WITHOUT_TORCH) $(addprefix --ignore=,$(INSIDES))
 
 # NVIDIA's own libcuda.so.1, which loads without a card.
 $(GUARD_TEST_ENVS)/driver:

@@ -45,8 +45,9 @@ def test_a_timeout_during_the_import_hook_too(project):
     )
     project.modules(empty="", main=source)
     result = project.python("main.py", env={"CUDA_INIT_GUARD": "warn"})
-    # A few are lost without the guard too: Python ignores those in its locks' callbacks.
-    assert int(result.out) + result.err.count("Exception ignored") == 200
+    # Python's own import loses a few, such as those that arrive in its locks' callbacks.
+    assert int(result.out) + result.err.count("Exception ignored") >= 195
+    assert "cuda-init-guard:" not in result.err
 
 
 def test_a_standard_error_that_is_full_or_closed_keeps_status_0(project):

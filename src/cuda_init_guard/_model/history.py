@@ -5,8 +5,7 @@ from typing import NamedTuple
 from cuda_init_guard._model.touch import READS_COUNT, Change, Touch, Variables
 from cuda_init_guard._system.frames import Stack
 
-# Beside the lasting effects, the moments at which something is read once and for all.
-IMPORTS_TORCH, OPENS_CONTEXT = "imports-torch", "opens-context"
+IMPORTS_TORCH = "imports-torch"  # Like a lasting effect, a moment at which settings are read.
 _REMEMBERED_WRITES = 256
 
 
@@ -48,7 +47,6 @@ class History:
 
     def opened(self, card: int, touch: Touch) -> None:
         self.contexts.setdefault(card, touch)
-        self.frozen_by.setdefault(OPENS_CONTEXT, touch)
 
     def wrote(self, name: str, value: str | None, stack: Stack) -> None:
         self.variables = {**self.variables, name: value}

@@ -155,12 +155,12 @@ def _chain(stack: Stack, culprit: int, own: list[int], way: Frame | None) -> lis
 def _public_name(touch: Touch) -> str:
     """`torch.cuda.get_rng_state`, where the watched call is a private one inside it."""
     package, _, private = touch.call.rpartition(".")
-    name = touch.call
+    name, package = touch.call, package.removesuffix("._C")
     for frame in reversed(touch.stack if private.startswith("_") else []):
         if not is_within(frame.module, package):
             break
         if frame.function[0] not in "_<":
-            name = f"{package}.{frame.function}"
+            name = f"{package if '.' in package else frame.module}.{frame.function}"
     return name
 
 

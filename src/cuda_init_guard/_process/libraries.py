@@ -29,7 +29,7 @@ class Libraries:
         self._native, self._parts = native, parts
         self._history, self._logbook = parts.judge.history, parts.logbook
         self._watched: dict[str, Wrappers] = {}  # By anchor.
-        self._wiring: tuple[bool, ...] = ()
+        self._wiring: tuple[object, ...] = ()
         self._torch_came_first = False
 
     def catch_up(self, quietly: bool) -> None:
@@ -91,12 +91,13 @@ class Libraries:
                 return running
             return answering if call.shield_only else watching
 
-        if self._wiring != (wiring := (running, watching, answering, tripwires)):
+        known = () if watching else tuple(self._history.frozen_by)
+        if self._wiring != (wiring := (running, watching, answering, tripwires, known)):
             self._wiring = wiring
             for wrappers in list(self._watched.values()):
                 package = wrappers.library.package
                 wrappers.add(c for c in self._parts.answering.calls if is_within(c.path, package))
-                wrappers.switch(wanted, tripwires)
+                wrappers.switch(wanted, tripwires, known)
 
     def check(self) -> None:
         for anchor in registry.REQUIRED - self._watched.keys():

@@ -6,7 +6,7 @@ tests/test_read_once.py holds each row to torch or to NVIDIA's driver.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cuda_init_guard._model.history import IMPORTS_TORCH, OPENS_CONTEXT
+from cuda_init_guard._model.history import IMPORTS_TORCH
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, STARTS_DRIVER
 
 
@@ -44,8 +44,8 @@ READ_ONCE = (
     ReadOnce("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", IMPORTS_TORCH),
     ReadOnce("TORCH_LINALG_PREFER_CUSOLVER", IMPORTS_TORCH),
     ReadOnce("CUDA_MODULE_LOADING", STARTS_DRIVER),
-    # cuInit reads it, but so does a later part of the driver. Only a context is surely too late.
-    ReadOnce("CUDA_DEVICE_MAX_CONNECTIONS", OPENS_CONTEXT),
+    # cuInit reads it. Whether a context reads it again cannot be measured without a card.
+    ReadOnce("CUDA_DEVICE_MAX_CONNECTIONS", STARTS_DRIVER),
     ReadOnce("CUDA_MPS_PIPE_DIRECTORY", STARTS_DRIVER),
     ReadOnce("CUDA_FORCE_PTX_JIT", STARTS_DRIVER),
 )

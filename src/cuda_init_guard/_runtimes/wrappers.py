@@ -1,11 +1,12 @@
 """Puts wrappers on a library's functions, and takes them off again."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
+from cuda_init_guard._model.touch import COUNT
 from cuda_init_guard._runtimes.patch import Members, Namespace, Patch, Wrapper
 from cuda_init_guard._runtimes.table import Call, Library, globals_of, has_loaded
 from cuda_init_guard._system.frames import Stack
@@ -38,7 +39,7 @@ class Wrappers:
         self._waiting = {call.module for call in library.calls.values()}
         self._specs: dict[str, object] = {}  # Of the wrapped modules. A reload makes a new one.
         self._wrappers: list[tuple[Call, Patch]] = []
-        self._tripwires: list[Patch] = []
+        self._tripwires: list[tuple[set[str], Patch]] = []  # With the effects that each sees.
         self._wanted: Callable[[Call], bool] = lambda call: False
         self._tripwires_on = False
         if library.problem:
@@ -58,14 +59,19 @@ class Wrappers:
             if has_loaded(module) or module == self.library.anchor:
                 self._wrap(module)
 
-    def switch(self, wanted: Callable[[Call], bool], tripwires: bool) -> None:
-        """Leaves on the wrappers of the calls that are `wanted`, and takes the others off."""
+    def switch(
+        self, wanted: Callable[[Call], bool], tripwires: bool, known: Collection[str] = ()
+    ) -> None:
+        """Leaves on the wrappers of the calls that are `wanted`, and takes the others off.
+
+        A tripwire stays off too where the effects that it would give away are `known`.
+        """
         self._wanted = wanted
         for call, patch in list(self._wrappers):
             patch.switch(wanted(call))
         self._tripwires_on = tripwires
-        for patch in self._tripwires:
-            patch.switch(tripwires)
+        for effects, patch in self._tripwires:
+            patch.switch(tripwires and not effects.issubset(known))
 
     def add(self, calls: Iterable[Call]) -> None:
         """Watches further calls, where the library has them and its table does not."""
@@ -156,7 +162,8 @@ class Wrappers:
                 trip = partial(self._trip, home, calls)
                 patch = Patch(path, home, name, trip, self.library.alias_holders)
                 patch.switch(self._tripwires_on)
-                self._tripwires.append(patch)
+                effects = {effect for call in calls.values() for effect in call.effects}
+                self._tripwires.append((effects - set(COUNT), patch))
 
     def _around_member(
         self, call: Call, only: type | None, function: Any, _: Any, args: Any, kwargs: Any

@@ -1,7 +1,7 @@
 /* The part of Python's C API that the witness uses. The names are looked up at run time, so one
    build serves every Python, needs no headers, and loads into programs that are not Python. */
 #define PYTHON_API(X) \
-    X(int, Py_IsInitialized, (void)) \
+    X(int, Py_IsFinalizing, (void)) \
     X(int, Py_AddPendingCall, (int (*)(void *), void *)) \
     X(void, Py_IncRef, (void *)) \
     X(void, Py_DecRef, (void *)) \

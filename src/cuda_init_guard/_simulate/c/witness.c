@@ -109,7 +109,7 @@ static void leave_for_main_thread(const char *kind, const char *call, int card) 
 
 /* No lock of the simulator's is held here. For the caller's locks, see rescue.c. */
 void witness(const char *kind, const char *call, int card) {
-    if (!listener || listening || !python.Py_IsInitialized()) return;
+    if (!listener || listening || python.Py_IsFinalizing()) return;
     int told = 0;
     if (on_python_thread()) {
         void *rescue = begin_rescue();
@@ -148,10 +148,11 @@ void simulated_watch_uses(int on) {
     if (on) refusal_sent = 0;
 }
 
-/* One function had another name before Python 3.13. */
+/* Two functions had other names before Python 3.13. */
 static void *python_function(const char *name) {
-    int renamed = !strcmp(name, "PyThreadState_GetUnchecked");
-    return dlsym(RTLD_DEFAULT, name) ?: renamed ? dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet") : NULL;
+    const char *former = !strcmp(name, "PyThreadState_GetUnchecked") ? "_PyThreadState_UncheckedGet"
+                       : !strcmp(name, "Py_IsFinalizing") ? "_Py_IsFinalizing" : name;
+    return dlsym(RTLD_DEFAULT, name) ?: dlsym(RTLD_DEFAULT, former);
 }
 
 int simulated_find_python(void) {
