@@ -2,7 +2,6 @@
 
 import json
 import site
-import sys
 from pathlib import Path
 
 import pytest
@@ -86,11 +85,12 @@ sys.exit(main(["doctor"]))
     assert "caught a deliberate early touch" in result.out
 
 
-@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs PEP 829")
+@pytest.mark.cuda_build
 def test_an_eager_start_file(project):
+    [borrowed] = project.use("python315").interpreter.parents[1].glob("lib/*/site-packages")
     assert project.python("-m", "venv", "--without-pip", "venv").status == 0
     [packages] = project.folder.glob("venv/lib/*/site-packages")
-    project.write(packages / "borrowed.pth", site.getsitepackages()[0])
+    project.write(packages / "borrowed.pth", str(borrowed))
     project.write(packages / "eager.start", "torch:get_default_dtype")
     project.interpreter = Path(project.folder, "venv/bin/python")
     assert "eager.start imports torch" in examine(project)[1]["other start-up hooks"]

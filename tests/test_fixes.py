@@ -388,11 +388,13 @@ EXECUTORS = (
 )
 
 
+# Executors have the option from Python 3.11 on.
+EXECUTOR = [(*EXECUTORS, "max_tasks_per_child")] * (sys.version_info >= (3, 11))
+
+
 @cures("new-worker")
-@pytest.mark.parametrize(("pool", "call", "option"), [POOL, (*EXECUTORS, "max_tasks_per_child")])
+@pytest.mark.parametrize(("pool", "call", "option"), [POOL, *EXECUTOR])
 def test_a_new_worker_for_each_task(patient, pool, call, option):
-    if "_" in option and sys.version_info < (3, 11):
-        pytest.skip("executors have the option from Python 3.11 on")
     patient.fails(main=TASKS.format(pool, call))
     patient.edit("main", ") as pool", f", {option}=1) as pool")
     patient.is_cured()

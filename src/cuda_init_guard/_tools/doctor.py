@@ -17,7 +17,7 @@ from cuda_init_guard._runtimes.table import parse_version
 from cuda_init_guard._runtimes.torch_calls import OLDEST, STOPS_CACHING
 from cuda_init_guard._settings import MAX_CARDS, Settings
 from cuda_init_guard._system import cards
-from cuda_init_guard._system.machine import machine_gpus
+from cuda_init_guard._system.machine import CARDS_VARIABLE, machine_gpus
 from cuda_init_guard._tools import launch
 
 _TIMEOUT = 180
@@ -111,6 +111,7 @@ def _hook_and_torch(has_gpu: bool) -> Iterator[Check]:
     with launch.new_run(QUIET) as run:
         Path(run.scratch, "doctor_control.py").write_text(_CONTROL, encoding="utf-8")
         environment = launch.guarded_environment(Settings({"journal": run.scratch}), run)
+        environment.pop(CARDS_VARIABLE, None)  # It tests the hook, and needs no card.
         code = f"import sys; sys.path.append({run.scratch!r}); import doctor_control"
         torch = _python("-c", code, environment=environment)
         reader.read_run(run)
