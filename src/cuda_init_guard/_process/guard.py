@@ -54,8 +54,8 @@ class Guard:
         self._answering = Answering(armed, self.history, self.window, self.scopes, self.logbook)
         shared = self._judge, self.recorder, self.logbook, self._containment, self._answering
         parts = Parts(*shared, self._rewire, self._is_watching)
-        self.native = NativeCalls(parts)
-        self._libraries = Libraries(self.native, parts)
+        self.native: NativeCalls = NativeCalls(parts, lambda: self._libraries.is_in_harmless_call())
+        self._libraries: Libraries = Libraries(self.native, parts)
         self._watching = True
         self._fork_stacks: dict[int, Stack | None] = {}  # By thread.
         self._unwatch_errors: Callable[[], None] | None = None

@@ -99,6 +99,9 @@ class Libraries:
                 wrappers.add(c for c in self._parts.answering.calls if is_within(c.path, package))
                 wrappers.switch(wanted, tripwires, known)
 
+    def is_in_harmless_call(self) -> bool:
+        return any(w.library.is_in_harmless_call() for w in list(self._watched.values()))
+
     def check(self) -> None:
         for anchor in registry.REQUIRED - self._watched.keys():
             package = anchor.partition(".")[0]

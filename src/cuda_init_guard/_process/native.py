@@ -36,7 +36,8 @@ class _ProgramFiles:
 class NativeCalls:
     """Makes touches of the starts, uses and contexts that nobody else has answered for."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, is_harmless: Callable[[], bool]) -> None:
+        self._is_harmless = is_harmless
         self._parts, self._judge, self._history = parts, parts.judge, parts.judge.history
         self._safely, self._thread = parts.containment.run, parts.containment.thread
         self._traced_files: Container[str] = ()
@@ -87,6 +88,8 @@ class NativeCalls:
             self._safely(self._called, kind, call)
 
     def _called(self, kind: str, call: str) -> None:
+        if kind == "use" and self._is_harmless():
+            return
         frozen, listed = self._history.frozen_by, self._history.variables["CUDA_VISIBLE_DEVICES"]
         # A cuInit that finds no card leaves the list open. It is the runtime that keeps a failure.
         finds_none = call == _START and listed is not None and listed.strip()[:1] in ("", "-")

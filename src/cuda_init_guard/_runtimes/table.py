@@ -93,6 +93,10 @@ class Library:
         index = card.partition(":")[2] if isinstance(card, str) else getattr(card, "index", card)
         return int(str(index)) if str(index).isdecimal() else None
 
+    def is_in_harmless_call(self) -> bool:
+        """Whether this thread is in a function that uses CUDA only if it is initialised already."""
+        return False
+
     def is_refusal(self, error: BaseException) -> bool:
         """Whether a `refuses_fork` call raised `error` because CUDA is initialised."""
         return False

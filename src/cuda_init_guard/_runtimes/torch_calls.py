@@ -202,6 +202,9 @@ class Torch(Library):
             effects = rocm_calls.effects_of_counting(self._version)
         return tuple(e for e in effects if e != CACHES_COUNT or self._version < STOPS_CACHING)
 
+    def is_in_harmless_call(self) -> bool:
+        return bool(_callers_in_torch() & _HARMLESS_CALLERS)
+
     def loaded(self, module: str) -> None:
         if module == self.anchor:
             self._find_state()
