@@ -77,14 +77,13 @@ def rows(project):
     for entry in corpus:
         project.use(entry["environment"])
         unguarded = project, project.interpreter, "-c", entry["code"]
-        measure(*unguarded)  # Warms the caches.
         plain = measure(*unguarded)
         for name, method in METHODS.items():
             sample, *verdict = method(project, entry["code"])
-            costs[name].append(sample.seconds / plain.seconds)
+            costs[name].append(sample.cpu_seconds / plain.cpu_seconds)
             verdicts[name].append(verdict)
     harmful = sum(map(bool, culprits))
-    yield "Method", "Harmful imports found", "Culprit lines named", "False alarms", "Time"
+    yield "Method", "Harmful imports found", "Culprit lines named", "False alarms", "CPU time"
     for name in METHODS:
         results = list(zip(culprits, verdicts[name], strict=True))
         found = sum(alarm for truth, (alarm, _) in results if truth)

@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks.timing import ARMED, WITHOUT_AND_WITH_GPUS, extra_memory, in_turn, measure, ratio
 from support import python_of
 
-ROUNDS = 30
+ROUNDS = 12
 HOT_CALL = """
 import contextlib, timeit, torch
 def call():

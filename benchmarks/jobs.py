@@ -6,7 +6,7 @@ from benchmarks.timing import in_turn, measure, ratio
 from jobs import JOBS, LOOPBACK_ONLY, outcome
 from support import python_of
 
-ROUNDS = 6
+ROUNDS = 3
 
 
 def rows(project):

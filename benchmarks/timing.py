@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     seconds: float
     megabytes: float
     output: str
+    cpu_seconds: float
 
 
 def measure(project, *command, env=None, statuses=(0,)):
@@ -30,7 +31,7 @@ def measure(project, *command, env=None, statuses=(0,)):
         log.seek(0)
         output = log.read()
     assert process.returncode in statuses, f"{command} gave {process.returncode}:\n{output}"
-    return Sample(seconds, usage.ru_maxrss / 1024, output)
+    return Sample(seconds, usage.ru_maxrss / 1024, output, usage.ru_utime + usage.ru_stime)
 
 
 def in_turn(plain, guarded, rounds):

@@ -115,10 +115,11 @@ def update_baseline(
     )
     old.grant(kept)
     if partial and list(old.unused()):
-        raise SetupError(
+        report.gaps.append(
             f"The baseline {path} was not written: it has entries that this part of the suite does "
             "not reach. Run the whole suite, or delete the file first."
         )
+        return judge(report, settings)
     baseline.write(path, [Entry.of(f)._replace(reason=old.reason(f)) for f in kept])
     report.notes.append(f"Wrote the baseline {path}; findings in it: {len(kept)}.")
     return judge(report, settings)
