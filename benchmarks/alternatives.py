@@ -23,7 +23,13 @@ torch.cuda._lazy_init = lazy_init
 ASSERTION = "\nimport torch; assert not torch.cuda.is_initialized(), 'initialised'"
 # The signal makes Python print its stack, so that gdb needs no debug symbols.
 DUMP_ON_SIGNAL = "import faulthandler as f, signal; f.register(signal.SIGUSR1, all_threads=False)\n"
-GDB = ["set debuginfod enabled off", "set breakpoint pending on", "tbreak cuInit", "run"]
+# A real runtime calls cuInit. The simulated one does not, but both come here, which is kept whole.
+GDB = [
+    "set debuginfod enabled off",
+    "set breakpoint pending on",
+    "tbreak freeze_device_list",
+    "run",
+]
 
 
 def named_in_stacks(output):

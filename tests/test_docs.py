@@ -26,7 +26,8 @@ def test_links_lead_somewhere():
     assert links
     for page, link in links:
         file, _, anchor = link.partition("#")
-        assert (target := page.parent / file if file else page).exists(), (page.name, link)
+        target = page.parent / file if file else page
+        assert target.exists(), (page.name, link)
         text = target.read_text("utf-8") if anchor else ""
         headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in headings, (page.name, link)

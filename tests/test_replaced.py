@@ -55,7 +55,7 @@ for case, change in {
     "tripwire": "cuda.is_available = inspect.unwrap(cuda.is_available)",
     "rewritten": "cuda.is_available = lambda: torch._C._cuda_getDeviceCount() > 0",
     "builtin": "cuda._lazy_init = torch._C._initExtension",
-    "unwrapped": "cuda.set_device = inspect.unwrap(cuda.set_device)",
+    "unwrapped": "torch.__config__.show = inspect.unwrap(torch.__config__.show)",
     "afterwards": "watch.switch(lambda call: False, True); watch.check(); cuda.set_device = print",
 }.items():
     watch = wrappers.Wrappers(registry.describe("torch.cuda"), mock.Mock(), Remarks)
@@ -71,11 +71,11 @@ for case, change in {
 def test_only_a_replacement_that_can_hide_a_touch_is_a_gap(project):
     result = project.python("-c", REPLACEMENTS)
     assert result.out.splitlines() == [
-        f"{case} torch.cuda.{name} was replaced, so a touch may have gone unseen."
+        f"{case} torch.{name} was replaced, so a touch may have gone unseen."
         for case, name in [
-            ("rewritten", "is_available"),
-            ("builtin", "_lazy_init"),
-            ("unwrapped", "set_device"),
+            ("rewritten", "cuda.is_available"),
+            ("builtin", "cuda._lazy_init"),
+            ("unwrapped", "__config__.show"),
         ]
     ]
 

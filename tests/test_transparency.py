@@ -16,12 +16,14 @@ def on_alarm(*_):
     fired.append(True)
     raise TimeoutError
 signal.signal(signal.SIGALRM, on_alarm)
+def spin():  # On Python 3.13.0, a loop's last jump lies outside the `try` around it.
+    signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt / 50_000)
+    while not fired: {call}
 caught = 0
 for attempt in range(200):
     fired = []
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.002 + attempt / 50_000)
-        while not fired: {call}
+        spin()
     except TimeoutError: caught += 1
 print(caught)
 """
@@ -29,8 +31,13 @@ print(caught)
 
 @pytest.mark.torch
 @pytest.mark.parametrize("until", ["imports", "ready"])
-def test_a_timeout_from_a_signal_handler_always_reaches_the_program(project, until):
-    project.modules(main=TIMEOUTS.format(prepare="import torch", call="torch.cuda.device_count()"))
+# A CUDA build swallows an OSError by itself, while it looks for NVML.
+@pytest.mark.parametrize(
+    "error", [pytest.param("TimeoutError", marks=pytest.mark.cpu_build), "ArithmeticError"]
+)
+def test_a_timeout_from_a_signal_handler_always_reaches_the_program(project, until, error):
+    source = TIMEOUTS.format(prepare="import torch", call="torch.cuda.device_count()")
+    project.modules(main=source.replace("TimeoutError", error))
     variables = {"CUDA_INIT_GUARD": "warn", "CUDA_INIT_GUARD_UNTIL": until}
     result = project.python("main.py", env=variables)
     assert (result.out, "guard failed" in result.err) == ("200\n", False)

@@ -1,4 +1,7 @@
-"""What cuda_init_guard.pth does, for cuda_init_guard.start. Every start of Python imports it."""
+"""What cuda_init_guard.pth does, for cuda_init_guard.start. Every start of Python imports it.
+
+PYTEST_DONT_REWRITE: it is imported before pytest can.
+"""
 
 import os
 import sys

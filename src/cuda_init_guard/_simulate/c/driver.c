@@ -39,7 +39,7 @@ static void order_cards(int order[MAX_CARDS]) {
 }
 
 /* An invalid entry ends the list, and a repeated one empties it. */
-static void freeze_device_list(void) {
+__attribute__((noinline)) static void freeze_device_list(void) {
     int order[MAX_CARDS];
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     order_cards(order);
