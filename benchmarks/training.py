@@ -1,6 +1,7 @@
 """What the guard costs a training step once the window has closed, and what `precise` costs."""
 
 import json
+from contextlib import redirect_stdout
 from functools import partial
 
 from benchmarks.timing import ARMED, WITHOUT_AND_WITH_GPUS, in_turn, measure, ratio
@@ -33,7 +34,8 @@ print(json.dumps([[times[0], times[1]] for times in rounds]))
 def rows(project):
     python = python_of("torch214")
     no_gpu, simulated = WITHOUT_AND_WITH_GPUS
-    real = unannounced_driver(project)
+    with redirect_stdout(None):
+        real = unannounced_driver(project)
     project.modules(steps=STEPS)
 
     def step(how, device, variables):
