@@ -37,6 +37,6 @@ def rows(project):
     yield "`python -c pass`", "Limit", "No GPU", "Simulated GPUs"
     for words, flags in VIRTUALENVS.items():
         pythons = [new_python(project, n, flags, installed=n == "b") for n in "ab"]
-        limits = {f"off, in {words}": "1.02x, 0 modules", f"armed, in {words}": "1.3x"}
+        limits = {f"off, in {words}": "1.02x, 0 modules", f"armed, in {words}": "1.25x"}
         columns = [column(project, *pythons, gpus) for gpus in WITHOUT_AND_WITH_GPUS]
         yield from zip(limits, limits.values(), *columns, strict=True)

@@ -5,15 +5,14 @@ PYTEST_DONT_REWRITE: the start-up hook imports this package before pytest can.
 
 import sys
 
-from cuda_init_guard._base import EarlyCudaInitError
-from cuda_init_guard._base import __version__ as __version__
-
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole start-up hook.
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
     from cuda_init_guard import stateless
+    from cuda_init_guard._base import EarlyCudaInitError
+    from cuda_init_guard._base import __version__ as __version__
     from cuda_init_guard._model.finding import Finding
     from cuda_init_guard._process.session import Session
 
@@ -142,6 +141,10 @@ class _Scope:
 
 
 def __getattr__(name: str) -> "Any":
+    if name in ("EarlyCudaInitError", "__version__"):
+        from cuda_init_guard import _base
+
+        return getattr(_base, name)
     if name == "Finding":
         from cuda_init_guard._model.finding import Finding
 

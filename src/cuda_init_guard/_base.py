@@ -1,4 +1,7 @@
-"""The version, and the errors that every layer may raise."""
+"""The version, and the errors that every layer may raise.
+
+The modules of an armed start import this one only when they need it: each costs 2% of a start.
+"""
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole start-up hook.
 if TYPE_CHECKING:

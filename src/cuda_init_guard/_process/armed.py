@@ -5,7 +5,7 @@ from typing import Protocol
 from cuda_init_guard._journal import Run
 from cuda_init_guard._journal.writer import Writer
 from cuda_init_guard._settings import Settings
-from cuda_init_guard._watch.imports import ImportWatch
+from cuda_init_guard._watch import ImportWatch
 
 
 class Armed(Protocol):

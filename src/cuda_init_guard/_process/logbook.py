@@ -9,7 +9,7 @@ from cuda_init_guard._model.history import Rank
 from cuda_init_guard._process.armed import Armed
 from cuda_init_guard._system.interruptions import pass_on_interruption
 from cuda_init_guard._system.streams import say
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
 

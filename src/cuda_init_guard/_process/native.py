@@ -20,7 +20,7 @@ from cuda_init_guard._system.frames import (
     running_module,
 )
 from cuda_init_guard._system.machine import machine_gpus
-from cuda_init_guard._watch.imports import native_module_loading
+from cuda_init_guard._watch import native_module_loading
 
 _START, _CONTEXT = "cuInit", "cuDevicePrimaryCtxRetain"
 

@@ -4,8 +4,7 @@ import os
 import sys
 from _thread import get_ident
 
-from cuda_init_guard._base import SetupError
-from cuda_init_guard._watch.imports import ImportWatch
+from cuda_init_guard._watch import ImportWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,6 +74,7 @@ class Session:
             self.guard.reconfigure()
 
     def _simulate(self, cards: str) -> None:
+        from cuda_init_guard._base import SetupError
         from cuda_init_guard._system.machine import CARDS_VARIABLE
 
         if cards == os.environ.get(CARDS_VARIABLE):

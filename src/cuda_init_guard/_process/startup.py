@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 
-from cuda_init_guard._base import SetupError
 from cuda_init_guard._journal import FULL, QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process.session import Session
@@ -33,6 +32,8 @@ def from_environment() -> None:
         elif arguments := switched_on(option, "-X cuda_init_guard"):
             _arm(arguments)
     except Exception as error:
+        from cuda_init_guard._base import SetupError
+
         # `site` would print an exception and carry on unguarded.
         cause = error if isinstance(error, SetupError) else f"could not be armed: {error!r}"
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 
 from cuda_init_guard._runtimes.table import globals_of
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 
 class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]

@@ -7,7 +7,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 _MOST_OBJECTS = 5000
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cuda_init_guard._model.touch import COUNT, Effects
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 Version = tuple[int, int]
 

@@ -6,8 +6,6 @@ there is a value to parse.
 
 import os
 
-from cuda_init_guard._base import SetupError, unknown
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -90,5 +88,7 @@ def switched_on(word: str, where: str) -> "dict[str, Any]":
     if clean == "shield":
         return {"mode": "warn", "shield": True, "fail-on": "harm"}
     if clean not in MODES + ON_WORDS + OFF_WORDS:
+        from cuda_init_guard._base import SetupError, unknown
+
         raise SetupError(f"{where}: {unknown('mode', word, (*MODES, 'shield', 'on', 'off'))}")
     return {} if clean in OFF_WORDS else {"mode": clean if clean in MODES else "warn"}

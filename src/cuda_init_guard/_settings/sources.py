@@ -2,7 +2,6 @@
 
 import os
 
-from cuda_init_guard._base import SetupError, unknown
 from cuda_init_guard._settings import ALLOW_FILE, MODES, SWITCH, Settings, switched_on, variable
 
 TYPE_CHECKING = False
@@ -42,6 +41,7 @@ def _long_allow_list(scratch: str) -> "dict[str, Any]":
 def _from_environment() -> "dict[str, Any]":
     given = {}
     if keys := [key for key in os.environ if key.startswith(f"{SWITCH}_")]:
+        from cuda_init_guard._base import unknown
         from cuda_init_guard._settings.options import OPTIONS, parse
 
         names = {variable(name): name for name in OPTIONS}
@@ -81,6 +81,8 @@ def _is_planted(path: str, folder: str) -> bool:
 
 
 def read_limited(path: str, limit: int) -> bytes:
+    from cuda_init_guard._base import SetupError
+
     try:
         with open(path, "rb") as file:
             data = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)

@@ -17,7 +17,7 @@ from cuda_init_guard._system.frames import (
     is_importing,
     origin,
 )
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from cuda_init_guard._system.frames import Stack
-    from cuda_init_guard._watch.imports import ImportWatch
+    from cuda_init_guard._watch import ImportWatch
 
 
 _PAUSE = 0.01  # Twice the interval at which Python switches threads.

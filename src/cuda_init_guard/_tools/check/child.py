@@ -21,7 +21,7 @@ from cuda_init_guard._system.frames import capture, is_importing, package_of
 from cuda_init_guard._tools.check import errors, jobs, server
 from cuda_init_guard._tools.check.jobs import Job, Result, prefixes
 from cuda_init_guard._tools.launch import GUARD_VARIABLES
-from cuda_init_guard._watch.imports import namespace_of
+from cuda_init_guard._watch import namespace_of
 
 _CODE_FILE, _AT_LAST_STATEMENT = "<string>", "__at_last_statement__"
 _THREAD_SECONDS = 0.5
