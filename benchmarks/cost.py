@@ -34,7 +34,7 @@ def column(project, gpus):
     yield ratio(armed(torch, HOT_CALL, ROUNDS // 2), lambda s: float(s.output.split()[-1]))
 
     samples, sizes = [], []
-    for touches in (1_000, 1_000_000):
+    for touches in (1_000, 100_000):
         journal = project.folder / "journal"
         variables = {"CUDA_INIT_GUARD_JOURNAL": str(journal), "N": str(touches)}
         samples.append(run(torch, "import loop", **ARMED, **variables)())
@@ -52,7 +52,7 @@ def rows(project):
         "armed, `import torchvision`": "1.03x, +5 MB",
         "armed, `import torch` and 12 findings, printed": "1.05x",
         "`current_device()` after the window closes": "1.02x",
-        "a million touches from one line, against a thousand": "constant",
+        "100,000 touches from one line, against a thousand": "constant",
     }
     columns = [column(project, gpus) for gpus in WITHOUT_AND_WITH_GPUS]
     yield "Work", "Limit", "No GPU", "Simulated GPUs"

@@ -7,6 +7,8 @@ import statistics
 from benchmarks.timing import measure
 from support import python_of
 
+_TO_FILE = "--format=json", "--output=report.json"  # A long check prints its progress.
+
 
 def merging(project, guard, template, processes):
     header, records = template.split("\n", 1)
@@ -21,8 +23,9 @@ def merging(project, guard, template, processes):
 
 
 def checking(project, guard, *arguments):
-    run = measure(project, *guard, "check", *arguments, "--format=json", statuses=[1])
-    return run.seconds, [finding["fingerprint"] for finding in json.loads(run.output)["findings"]]
+    run = measure(project, *guard, "check", *arguments, *_TO_FILE, statuses=[1])
+    findings = json.loads(project.read("report.json"))["findings"]
+    return run.seconds, [finding["fingerprint"] for finding in findings]
 
 
 def rows(project):
