@@ -95,6 +95,12 @@ def test_a_finding_fails_however_the_program_ends(app, ending):
     assert both_ways(app, ending)[0] == (unguarded, unguarded)
 
 
+@pytest.mark.parametrize(("prefix", "status"), [("", 0), ("env -i", 2)])
+def test_a_command_line_that_sheds_the_guard_half_way(app, prefix, status):
+    line = f"{app.interpreter} -c pass; {prefix} {app.interpreter} -c pass"
+    assert app.run(command=["sh", "-c", line]).status == status
+
+
 def test_after_a_crash_the_last_line_says_so(app):
     app.modules(main="1 / 0")
     result = app.guard("run", "--journal", "j", "--", app.interpreter, "main.py")

@@ -10,6 +10,7 @@ from cuda_init_guard._journal import BRIEF, Run
 from cuda_init_guard._journal.gather import GRACE_SECONDS, gather
 from cuda_init_guard._journal.writer import Writer
 from cuda_init_guard._model.report import Report
+from cuda_init_guard._process.commands import Command
 from cuda_init_guard._system import platform
 from cuda_init_guard._system.machine import host
 from cuda_init_guard._system.streams import say
@@ -68,6 +69,9 @@ def _watch(command: list[str], environment: dict[str, str], run: Run) -> tuple[i
     remarks: list[dict[str, object]] = []
     if lost:
         remarks.append({"gap": f"{run.folder} was emptied or moved, so findings may be missing."})
+    line = Command(command, environment)
+    if not line.is_python and line.names_python and line.loses_guard:
+        remarks.append({"gap": f"`{line}` starts a Python without the guard."})
     if ending.interrupted:
         remarks += [{"stopped": pid} for pid in (ending.pid, *platform.survivors(run.name))]
         platform.end_survivors(run.name, patience=GRACE_SECONDS)
