@@ -34,8 +34,8 @@ test-cuda: env-dev env-pools env-python315 $(CUDA_BUILDS)
 	$(BIN)/python $(PYTEST) -m "cuda_build and not driver"
 
 # The tests of what depends on Python's insides, which run with torch where they need it.
-INSIDES = $(addprefix tests/test_,$(addsuffix .py,evidence threads transparency watching ways_in window)) \
-  tests/test_replaced.py tests/unit/test_uncalled.py
+INSIDES = $(addprefix tests/watching/test_,$(addsuffix .py,arming replaced threads transparency window wrappers)) \
+  tests/auditing/test_evidence.py tests/unit/test_uncalled.py
 WITHOUT_TORCH = -m "not (torch or real_gpu or $(OWN_TARGETS))"
 WITH_TORCH = -m "not (cpu_build or real_gpu or $(OWN_TARGETS))"
 
@@ -45,7 +45,7 @@ test-pythons: env-python310 env-python313 env-python315
 	$(GUARD_TEST_ENVS)/python315/bin/python $(PYTEST) $(WITH_TORCH) $(INSIDES)
 	$(GUARD_TEST_ENVS)/python315/bin/python $(PYTEST) $(WITHOUT_TORCH) $(addprefix --ignore=,$(INSIDES))
 
-# NVIDIA's own libcuda.so.1, which loads without a card.
+# NVIDIA's own libcuda.so.1, which loads without a GPU.
 $(GUARD_TEST_ENVS)/driver:
 	micromamba create -qy -p $@ -c conda-forge cuda-compat=13.2
 

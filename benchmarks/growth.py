@@ -5,8 +5,8 @@ import sys
 import time
 from subprocess import PIPE
 
-from cuda_init_guard._journal.merge import Merger
 from cuda_init_guard._model.finding import Finding, Process, Site
+from cuda_init_guard._model.merge import Merger
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import DRIVER, IMPORTING, When
 from cuda_init_guard._policy import baseline

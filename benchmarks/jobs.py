@@ -3,8 +3,8 @@
 from functools import partial
 
 from benchmarks.timing import in_turn, measure, ratio
-from jobs import JOBS, LOOPBACK_ONLY, outcome
-from support import python_of
+from jobs import JOBS, outcome
+from support import LOOPBACK_ONLY, python_of
 
 ROUNDS = 3
 

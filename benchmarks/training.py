@@ -45,7 +45,7 @@ def rows(project):
 
     yield "Work", "Limit", "Result"
     yield "a small training step on the CPU", "1.01x", step("plain", "cpu", no_gpu)
-    yield "the same on a simulated card", "1.01x", step("plain", "cuda", simulated)
+    yield "the same on a simulated GPU", "1.01x", step("plain", "cuda", simulated)
     yield "`precise`: that step on the CPU", "", step("precise", "cpu", real)
     importing = partial(measure, project, python, "-c", "import transformers.modeling_utils")
     precise = real | ARMED | {"CUDA_INIT_GUARD_PRECISE": "1"}

@@ -1,10 +1,8 @@
-import sys
-
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import HAS_GPU, TESTS, Project  # noqa: E402
+from support import HAS_GPU, LOOPBACK_ONLY, Project  # noqa: E402
 
 
 @pytest.fixture
@@ -12,12 +10,12 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
-@pytest.fixture
-def loopback_only(project):
-    prefix = "unshare", "-rn", sys.executable, TESTS / "programs/loopback_only.py"
-    if (trial := project.call(*prefix, "true")).status:
-        pytest.skip(f"no network namespace can keep this launcher to loopback: {trial.err}")
-    return prefix
+@pytest.fixture(scope="session")
+def loopback_only(tmp_path_factory):
+    """What to put before a command, so that it has no network but loopback."""
+    if (trial := Project(tmp_path_factory.mktemp("trial")).call(*LOOPBACK_ONLY, "true")).status:
+        pytest.skip(f"no network namespace can keep this program to loopback: {trial.err}")
+    return LOOPBACK_ONLY
 
 
 def pytest_runtest_setup(item):

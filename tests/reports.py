@@ -34,8 +34,8 @@ def stray():
     return failing("stray-context", culprit, level="warning", chain=[culprit])
 
 
-def lane(pid, *findings, rank=None, parent=None, cards=(), host="node-0"):
-    return Lane(Process(host, pid, rank), parent, list(cards), list(findings))
+def lane(pid, *findings, rank=None, parent=None, gpus=(), host="node-0"):
+    return Lane(Process(host, pid, rank), parent, list(gpus), list(findings))
 
 
 def report(*findings, **fields):
@@ -60,10 +60,10 @@ def crowded(*, alike=True):
     touches = [failing(), *map(_in_library, range(196))]
     lanes = []
     for rank in range(64):
-        card, host = rank % 8, f"node-{rank // 8}"
-        seen = [*(touches if alike else touches[: rank + 1]), stale(str(card))]
-        seen += [stray()] if card else []
-        lanes.append(lane(1000 + rank, *seen, rank=rank, parent=9, cards={0, card}, host=host))
+        gpu, host = rank % 8, f"node-{rank // 8}"
+        seen = [*(touches if alike else touches[: rank + 1]), stale(str(gpu))]
+        seen += [stray()] if gpu else []
+        lanes.append(lane(1000 + rank, *seen, rank=rank, parent=9, gpus={0, gpu}, host=host))
     lanes += [lane(2000 + n, forked(), rank=0, parent=1000) for n in range(8)]
     return report(*touches, stale(), stray(), forked(), lanes=lanes)
 

@@ -15,7 +15,7 @@ from cuda_init_guard._model.touch import (
     When,
 )
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._runtimes.registry import CUDA_VARIABLES
+from cuda_init_guard._runtimes import CUDA_VARIABLES
 from cuda_init_guard._system.frames import Frame
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=50, database=None)
@@ -61,8 +61,8 @@ class Story:
         self.history.add(touch)
         return found
 
-    def open(self, card, line=1):
-        self.history.opened(card, Touch("cudaSetDevice", DRIVER, [own("app", line)], {}))
+    def open(self, gpu, line=1):
+        self.history.opened(gpu, Touch("cudaSetDevice", DRIVER, [own("app", line)], {}))
         return [incident for rule in RULES.values() for incident in rule.placed(self.history)]
 
     def write(self, value, name="CUDA_VISIBLE_DEVICES", line=50):

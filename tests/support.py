@@ -16,6 +16,7 @@ HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*"))
 # A touch that needs no torch, only simulated GPUs.
 CU_INIT = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
 SIMULATED = ("--simulate-gpus", "4")
+LOOPBACK_ONLY = "unshare", "-rn", sys.executable, TESTS / "programs/loopback_only.py"
 
 _FOREIGN = ("CUDA_INIT", "_CUDA_INIT", "CUDA_VISIBLE", "CUDA_DEVICE", "PYTORCH_", "PYTEST_")
 _FOREIGN += ("GITHUB_", "GIT_", "NO_COLOR", "PYTHONDONTWRITE", "PYTHONUNBUFFERED", "RANK")
@@ -31,28 +32,28 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
 
 
-def simulator_variables(cards):
+def simulator_variables(gpus):
     """For a program that sees simulated GPUs and has no guard."""
     from cuda_init_guard._simulate import build
 
-    return build.variables(cards, os.environ)
+    return build.variables(gpus, os.environ)
 
 
-def unannounced_driver(project, cards="9.0,9.0,9.0,9.0"):
+def unannounced_driver(project, gpus="9.0,9.0,9.0,9.0"):
     """The simulated driver, which the guard takes for a real one and so can only ask."""
     library, source = project.folder / "unannounced.so", TESTS / "programs/unannounced.c"
-    built = project.call("cc", "-shared", "-fPIC", f'-DCARDS="{cards}"', f"-o{library}", source)
+    built = project.call("cc", "-shared", "-fPIC", f'-DGPUS="{gpus}"', f"-o{library}", source)
     assert built.status == 0
-    path = simulator_variables(cards)["LD_LIBRARY_PATH"]
+    path = simulator_variables(gpus)["LD_LIBRARY_PATH"]
     return {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path}
 
 
-def with_one_card_nvml(project, cards, *, mig):
+def with_one_gpu_nvml(project, gpus, *, mig):
     """The simulated driver, beside an NVML that disagrees with it."""
-    source = TESTS / "programs/one_card_nvml.c"
+    source = TESTS / "programs/one_gpu_nvml.c"
     built = project.call("cc", "-shared", "-fPIC", f"-DMIG={mig:d}", "-olibnvidia-ml.so.1", source)
     assert built.status == 0
-    variables = simulator_variables(cards)
+    variables = simulator_variables(gpus)
     path = f"{project.folder}:{variables['LD_LIBRARY_PATH']}"
     return variables | {"LD_PRELOAD": "", "LD_LIBRARY_PATH": path}
 

@@ -17,9 +17,8 @@ from typing import Any
 import pytest
 
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import OPTIONS, parse
-from cuda_init_guard._settings.sources import load
 
 _PREFIX = "--cuda-init-guard"
 _GATE = "cuda-init-guard-gate"

@@ -10,7 +10,6 @@ import pytest
 import cuda_init_guard
 from cuda_init_guard import _report
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._journal import QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import BEFORE_TESTS
 from cuda_init_guard._policy import verdict
@@ -18,6 +17,7 @@ from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process.ending import session_report
 from cuda_init_guard._process.session import Session
 from cuda_init_guard._report import text
+from cuda_init_guard._run import QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._system.streams import say
 from cuda_init_guard._tools import launch

@@ -1,4 +1,4 @@
-"""The same mistake under `torchrun --nproc-per-node=2`: both ranks land on card 0."""
+"""The same mistake under `torchrun --nproc-per-node=2`: both ranks land on GPU 0."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Two ranks train, and go back to the best weights. From then on rank 1 also fills card 0.
+"""Two ranks train, and go back to the best weights. From then on rank 1 also fills GPU 0.
 
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 train.py
 """
@@ -26,10 +26,10 @@ for step in range(1, 21):
         torch.save(model.state_dict(), "best.pt")
 
 dist.barrier()
-model.load_state_dict(torch.load("best.pt"))  # Saved from card 0, so loaded onto card 0.
+model.load_state_dict(torch.load("best.pt"))  # Saved from GPU 0, so loaded onto GPU 0.
 dist.barrier()
 if rank == 0:
     os.remove("best.pt")
 else:
-    print(f"rank 1 has {torch.cuda.memory_reserved(0) >> 20} MiB on card 0", flush=True)
+    print(f"rank 1 has {torch.cuda.memory_reserved(0) >> 20} MiB on GPU 0", flush=True)
 dist.destroy_process_group()

@@ -1,12 +1,10 @@
 """Small jobs, written as people write them. Each prints `on DEVICE result NUMBER`."""
 
 import re
-import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-LOOPBACK_ONLY = "unshare", "-rn", sys.executable, HERE.parent / "programs/loopback_only.py"
 # Job -> the arguments that start it.
 JOBS = {path.stem: (path,) for path in sorted(HERE.glob("[!_]*.py"))}
 JOBS["ddp"] = *TORCHRUN, HERE / "ddp.py"

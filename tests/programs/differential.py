@@ -111,7 +111,7 @@ def in_a_child(function):
 def observe():
     initialized = torch.cuda.is_initialized()
     poisoned = not in_a_child(lambda: torch.cuda.init() or True)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The one narrowing that a single card allows.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The one narrowing that a single GPU allows.
     started = ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     return {
         "initializes-torch": initialized,

@@ -1,4 +1,4 @@
-"""Does what ordinary jobs do on the CPU and on card 1, and names each piece that agrees."""
+"""Does what ordinary jobs do on the CPU and on GPU 1, and names each piece that agrees."""
 
 import copy
 import io
@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 
-CARD = torch.device("cuda", 1)
+GPU = torch.device("cuda", 1)
 WORK = []
 work = WORK.append
 
@@ -93,7 +93,7 @@ def optimisers(device):
     adam, sgd = {"weight_decay": 0.1, "amsgrad": True}, {"momentum": 0.9, "nesterov": True}
     choices = (torch.optim.Adam, adam), (torch.optim.AdamW, adam), (torch.optim.SGD, sgd)
     return [
-        trained(device, nn.Linear(4, 3), 5, 4, optimizer=kind, **options, **{how: device == CARD})
+        trained(device, nn.Linear(4, 3), 5, 4, optimizer=kind, **options, **{how: device == GPU})
         for kind, options in choices
         for how in ("fused", "foreach")
     ]
@@ -102,7 +102,7 @@ def optimisers(device):
 @work
 def autocast_and_scaling(device):
     model, x = nn.Linear(4, 3).to(device), rows(device, 5, 4)
-    optimizer = torch.optim.Adam(model.parameters(), fused=device == CARD)
+    optimizer = torch.optim.Adam(model.parameters(), fused=device == GPU)
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**20)  # The first steps overflow.
     for _ in range(8):
         with torch.autocast(device.type, torch.float16):
@@ -128,7 +128,7 @@ def checkpoints(device):
 @work
 def data_parallel(device):
     model = nn.Sequential(nn.Linear(4, 3), nn.Tanh())
-    return trained(device, nn.DataParallel(model, [1, 2]) if device == CARD else model, 6, 4)
+    return trained(device, nn.DataParallel(model, [1, 2]) if device == GPU else model, 6, 4)
 
 
 @work
@@ -145,8 +145,8 @@ for piece in WORK:
         torch.manual_seed(0)
         expected = piece(torch.device("cpu"))
         torch.manual_seed(0)
-        computed = piece(CARD)
-        assert {tensor.device for tensor in torch.utils._pytree.tree_leaves(computed)} == {CARD}
+        computed = piece(GPU)
+        assert {tensor.device for tensor in torch.utils._pytree.tree_leaves(computed)} == {GPU}
         torch.testing.assert_close(computed, expected, check_device=False, rtol=1e-4, atol=1e-4)
         print("same:", piece.__name__)
     except Exception:

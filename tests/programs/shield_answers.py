@@ -53,10 +53,10 @@ def by_nvml(question):
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 
 
-def described(card):
-    fields = {name: str(getattr(card, name)) for name in dir(card) if name[0] != "_"}
-    uuid = getattr(card, "uuid", None)
-    return fields, uuid and uuid.bytes, isinstance(card, torch.cuda._CudaDeviceProperties)
+def described(gpu):
+    fields = {name: str(getattr(gpu, name)) for name in dir(gpu) if name[0] != "_"}
+    uuid = getattr(gpu, "uuid", None)
+    return fields, uuid and uuid.bytes, isinstance(gpu, torch.cuda._CudaDeviceProperties)
 
 
 def ask(question):

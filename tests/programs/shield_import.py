@@ -1,4 +1,4 @@
-"""Runs an import, then lets a forked child take one card. Prints that, and the constants.
+"""Runs an import, then lets a forked child take one GPU. Prints that, and the constants.
 
 Arguments: the code, then the packages whose constants matter.
 """

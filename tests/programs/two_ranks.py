@@ -84,8 +84,8 @@ def with_shared_statistics(model):
 
 def main(rank, store):
     torch.cuda.set_device(rank)
-    card = torch.device("cuda", rank)
-    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=card)
+    gpu = torch.device("cuda", rank)
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=gpu)
     collectives(rank)
     agrees_with_one_process(rank, with_shared_statistics, lambda: nn.BatchNorm1d(6))
     agrees_with_one_process(rank, FullyShardedDataParallel)
@@ -93,7 +93,7 @@ def main(rank, store):
         agrees_with_one_process(rank, dist.fsdp.fully_shard)
         mesh = dist.device_mesh.init_device_mesh("cuda", (1, 2), mesh_dim_names=("copy", "shard"))
         agrees_with_one_process(rank, lambda model: dist.fsdp.fully_shard(model, mesh=mesh))
-    held = [card for card in range(4) if torch._C._cuda_hasPrimaryContext(card)]
+    held = [gpu for gpu in range(4) if torch._C._cuda_hasPrimaryContext(gpu)]
     sys.stdout.write(f"{dist.get_backend()} rank {rank} holds {held}\n")
     dist.destroy_process_group()
 

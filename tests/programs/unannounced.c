@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 __attribute__((constructor)) static void load(void) {
-    setenv("_CUDA_INIT_GUARD_CARDS", CARDS, 1);
+    setenv("_CUDA_INIT_GUARD_CARDS", GPUS, 1);
     dlopen("libcuda.so.1", RTLD_NOW | RTLD_GLOBAL);
     dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_GLOBAL);
     unsetenv("_CUDA_INIT_GUARD_CARDS");

@@ -5,11 +5,12 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cuda_init_guard._journal import QUIET, Run, records
-from cuda_init_guard._journal.merge import Merger
-from cuda_init_guard._journal.reader import Reader
-from cuda_init_guard._journal.writer import Writer
+from cuda_init_guard._audit import records
+from cuda_init_guard._audit.journal import Writer
+from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._model.finding import Process
+from cuda_init_guard._model.merge import Merger
+from cuda_init_guard._run import QUIET, Run
 from samples import SEEDED, finding, findings, site
 
 HERE, THERE = Process("a", 1, 0), Process("b", 1, 1)

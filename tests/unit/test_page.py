@@ -128,14 +128,14 @@ def test_all_that_a_report_says_is_shown_once():
     assert "What to change" not in page
 
 
-def test_each_line_to_change_has_one_card_whose_fix_names_it():
+def test_each_line_to_change_has_one_panel_whose_fix_names_it():
     other = site("cli", 7, source="import kernels")
     way = {"entry": IMPORT, "entries": [IMPORT, other]}
     found = [failing(culprit=site("library", n, origin="library"), **way) for n in (1, 2)]
-    cards = having(body(report(*found)), "change")
-    for card, line in zip(cards, ["train.py:3", "cli.py:7"], strict=True):
-        assert words(card).startswith(f"{line} import kernels 2 findings")
-        [fix] = having(card, "fix")
+    panels = having(body(report(*found)), "change")
+    for panel, line in zip(panels, ["train.py:3", "cli.py:7"], strict=True):
+        assert words(panel).startswith(f"{line} import kernels 2 findings")
+        [fix] = having(panel, "fix")
         assert line in fix.text
 
 
@@ -204,20 +204,20 @@ def test_among_many_lanes_a_harmed_one_comes_first():
     assert lanes_of(*harmless, lane(9, stale(), rank=9))[0] == ["rank 9", TOUCH, WRITE, HARM]
 
 
-def test_like_ranks_share_a_lane_and_keep_their_cards_and_values():
-    ranks = [lane(10, stale("0"), rank=0, cards=[0])]
+def test_like_ranks_share_a_lane_and_keep_their_gpus_and_values():
+    ranks = [lane(10, stale("0"), rank=0, gpus=[0])]
     ranks += [
-        lane(10 + n, stale(str(n % 2)), stray(), rank=n, cards=[0, 1 + n % 2]) for n in range(1, 6)
+        lane(10 + n, stale(str(n % 2)), stray(), rank=n, gpus=[0, 1 + n % 2]) for n in range(1, 6)
     ]
     assert [rows[0] for rows in lanes_of(*ranks)] == ["rank 0", "ranks 1-5"]
     first, others = having(body(report(lanes=ranks)), "family")
     assert [words(holder) for holder in having(others, "holder")] == [
-        "ranks 1, 3 and 5: card 0 card 2",
-        "ranks 2 and 4: card 0 card 1",
+        "ranks 1, 3 and 5: GPU 0 GPU 2",
+        "ranks 2 and 4: GPU 0 GPU 1",
     ]
     assert all(f'-> "{value}"' in words(others) for value in "01")
-    assert [card.get("class") for card in having(first, "card")] == ["card"]
-    assert [card.get("class") for card in having(others, "card")] == ["card warning", "card"] * 2
+    assert [gpu.get("class") for gpu in having(first, "gpu")] == ["gpu"]
+    assert [gpu.get("class") for gpu in having(others, "gpu")] == ["gpu warning", "gpu"] * 2
 
 
 @pytest.mark.parametrize("parent", [[], [lane(10, failing())]], ids=["unseen", "seen"])

@@ -3,7 +3,6 @@
 import pytest
 
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._settings import sources
 
 CLEAN = '[tool.cuda-init-guard]\nfail-on = "error"\nallow = ["a.b"]\n'
 
@@ -15,7 +14,7 @@ def load(tmp_path, monkeypatch):
     def load(content):
         data = content if isinstance(content, bytes) else content.encode()
         (tmp_path / "pyproject.toml").write_bytes(data)
-        return sources.load({}).given
+        return load({}).given
 
     return load
 

@@ -131,10 +131,10 @@ def test_a_crash_is_never_a_bare_no_findings():
     assert ("no findings" in last, "status 3" in last) == (False, True)
 
 
-@pytest.mark.parametrize("cards_a_host", [8, 64])
-def test_the_table_of_ranks_stays_short(cards_a_host):
+@pytest.mark.parametrize("gpus_a_host", [8, 64])
+def test_the_table_of_ranks_stays_short(gpus_a_host):
     lanes = [
-        Lane(Process(f"n{rank // cards_a_host}", rank, rank), 1, [0, rank % cards_a_host], [])
+        Lane(Process(f"n{rank // gpus_a_host}", rank, rank), 1, [0, rank % gpus_a_host], [])
         for rank in range(64)
     ]
     shown = lines(report(lanes=lanes))

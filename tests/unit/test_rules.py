@@ -134,14 +134,14 @@ def test_a_notebook_launcher_is_not_told_to_spawn():
 
 @pytest.mark.parametrize(
     ("module", "kind"),
-    [("joblib.parallel", "card-by-index"), ("multiprocessing.pool", "new-worker")],
+    [("joblib.parallel", "gpu-by-index"), ("multiprocessing.pool", "new-worker")],
 )
 def test_a_reused_worker_is_not_told_to_write_earlier(module, kind):
     assert kinds(finding("stale-visible-devices", trigger_stack=[site(module)])) == [kind]
 
 
 @pytest.mark.parametrize(("old", "hidden"), [("-1", True), ("", True), ("0", False)])
-def test_a_list_that_hid_every_card_is_described_as_one(old, hidden):
+def test_a_list_that_hid_every_gpu_is_described_as_one(old, hidden):
     found = finding("stale-visible-devices", changes=[Change("CUDA_VISIBLE_DEVICES", old, "1")])
     assert ("No CUDA GPUs are available" in advice.harm(found)) == hidden
     assert ("give-actor-gpus" in kinds(found)) == (old == "")
@@ -166,7 +166,7 @@ def test_a_write_for_a_child(has_context, uses_first, stale):
 
 
 @pytest.mark.parametrize(
-    ("rank", "chosen", "cards", "stray"),
+    ("rank", "chosen", "gpus", "stray"),
     [
         (Rank(1, 1), None, [0, 1], True),
         (Rank(5, None), 1, [1, 0], True),
@@ -177,10 +177,10 @@ def test_a_write_for_a_child(has_context, uses_first, stale):
         (None, 1, [0, 1], False),
     ],
 )
-def test_a_stray_context(rank, chosen, cards, stray):
+def test_a_stray_context(rank, chosen, gpus, stray):
     story = Story()
-    story.history.rank, story.history.chosen_card = rank, chosen
-    found = [incident for card in cards for incident in story.open(card, line=10 + card)]
+    story.history.rank, story.history.chosen_gpu = rank, chosen
+    found = [incident for gpu in gpus for incident in story.open(gpu, line=10 + gpu)]
     assert [(i.rule, i.touch.stack[0].line) for i in found] == [("stray-context", 10)] * stray
 
 

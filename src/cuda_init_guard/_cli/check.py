@@ -39,7 +39,7 @@ def execute(options: argparse.Namespace) -> int:
         raise SetupError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
     if options.jobs is not None and options.jobs < 1:
         raise SetupError("--jobs must be at least 1")
-    if options.also_without_devices and not (settings.cards or stateless.is_available()):
+    if options.also_without_devices and not (settings.gpus or stateless.is_available()):
         raise SetupError(
             "--also-without-devices needs a GPU to compare with: add --simulate-gpus 1"
         )

@@ -9,9 +9,8 @@ from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy import verdict
 from cuda_init_guard._report import text
-from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import OPTIONS, parse
-from cuda_init_guard._settings.sources import load
 
 
 def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -> None:

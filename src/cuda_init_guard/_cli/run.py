@@ -4,13 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
+from cuda_init_guard._audit.commands import Command
+from cuda_init_guard._audit.gather import GRACE_SECONDS, gather
+from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
-from cuda_init_guard._journal import BRIEF, Run
-from cuda_init_guard._journal.gather import GRACE_SECONDS, gather
-from cuda_init_guard._journal.writer import Writer
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._process.commands import Command
+from cuda_init_guard._run import BRIEF, Run
 from cuda_init_guard._system import platform
 from cuda_init_guard._system.machine import host
 from cuda_init_guard._system.streams import say

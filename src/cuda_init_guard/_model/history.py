@@ -23,12 +23,12 @@ class History:
         self.frozen_by: dict[str, Touch] = {}  # Effect or moment -> the first touch that had it.
         # Replaced, never changed in place: touches keep the one that they saw.
         self.variables = variables
-        self.device_variables = device_variables  # Those that choose this vendor's cards.
+        self.device_variables = device_variables  # Those that choose this vendor's GPUs.
         self.writes: dict[tuple[str, str | None], Stack] = {}
         self._for_children: dict[str, str | None] = {}
         self.bad_fork: Stack | None = None  # In a poisoned child, the parent's stack at the fork.
-        self.contexts: dict[int, Touch] = {}  # Card -> the touch that opened a context on it.
-        self.chosen_card: int | None = None
+        self.contexts: dict[int, Touch] = {}  # GPU -> the touch that opened a context on it.
+        self.chosen_gpu: int | None = None
         self.rank: Rank | None = None
         self.torch_version = (0, 0)
         self.initialized = False  # torch's own flag.
@@ -45,8 +45,8 @@ class History:
         self.used_since_write = True
         self._maybe_for_children.clear()
 
-    def opened(self, card: int, touch: Touch) -> None:
-        self.contexts.setdefault(card, touch)
+    def opened(self, gpu: int, touch: Touch) -> None:
+        self.contexts.setdefault(gpu, touch)
 
     def wrote(self, name: str, value: str | None, stack: Stack) -> None:
         self.variables = {**self.variables, name: value}

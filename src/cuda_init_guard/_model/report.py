@@ -19,7 +19,7 @@ class Lane(NamedTuple):
 
     process: Process
     parent: int | None  # The pid that forked or started it.
-    cards: list[int]  # Those of its device list on which it holds a context.
+    gpus: list[int]  # Those of its device list on which it holds a context.
     findings: list[Finding]
 
 
@@ -36,7 +36,7 @@ class Report:
     unused: list[str] = field(default_factory=list)  # Policy entries that matched nothing.
     remedies: list[Remedy] = field(default_factory=list)
     reproducer: str = ""
-    lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a card.
+    lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a GPU.
     limits: list[str] = field(default_factory=list)  # The gaps that are the simulator's limits.
     limits_met: list[str] = field(default_factory=list)  # Only notes, unless the program failed.
     cut_short: str = ""  # Such as "the command ended with status 3".

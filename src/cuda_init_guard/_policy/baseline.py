@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cuda_init_guard._base import SetupError, unknown
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._settings.sources import read_limited
+from cuda_init_guard._settings import read_limited
 from cuda_init_guard._system import files
 
 VERSION = 2

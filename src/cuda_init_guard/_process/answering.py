@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._process.armed import Armed
     from cuda_init_guard._process.logbook import Logbook
     from cuda_init_guard._process.shielding import Shielding
-    from cuda_init_guard._runtimes.table import Call
+    from cuda_init_guard._runtimes import Call
     from cuda_init_guard._watch.scopes import Scopes
     from cuda_init_guard._watch.window import Window
 

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from cuda_init_guard._journal import Run
-from cuda_init_guard._journal.writer import Writer
+from cuda_init_guard._audit.journal import Writer
+from cuda_init_guard._run import Run
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._watch import ImportWatch
 

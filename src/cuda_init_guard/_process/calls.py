@@ -17,7 +17,7 @@ from cuda_init_guard._model.touch import (
 from cuda_init_guard._process.answering import Answer
 from cuda_init_guard._process.native import NativeCalls
 from cuda_init_guard._process.parts import Parts
-from cuda_init_guard._runtimes.table import Call, Library
+from cuda_init_guard._runtimes import Call, Library
 from cuda_init_guard._system.frames import Frame, Stack, capture
 
 
@@ -32,7 +32,7 @@ class LibraryCalls:
     def around(self, call: Call, function: Any, args: Any, kwargs: Any) -> Any:
         if call.refuses_fork:
             return self._launch(function, args, kwargs)
-        moves = call.chooses_card and self._safely(self._choose_card, args, kwargs)
+        moves = call.chooses_gpu and self._safely(self._choose_gpu, args, kwargs)
         if self._thread.busy or not (moves or self._matters(call, args, kwargs)):
             return function(*args, **kwargs)
         self._native.probe(thorough=True)
@@ -60,10 +60,10 @@ class LibraryCalls:
         effects = self._safely(self._library.effects_of, call, args, kwargs) or ()
         return any(e != READS_COUNT and e not in self._history.frozen_by for e in effects)
 
-    def _choose_card(self, args: Any, kwargs: Any) -> bool:
-        card = self._library.card_chosen(args, kwargs)
-        if moves := card is not None and card != self._history.chosen_card:
-            self._history.chosen_card = card
+    def _choose_gpu(self, args: Any, kwargs: Any) -> bool:
+        gpu = self._library.gpu_chosen(args, kwargs)
+        if moves := gpu is not None and gpu != self._history.chosen_gpu:
+            self._history.chosen_gpu = gpu
         return moves
 
     def tripped(self, call: Call, caller: FrameType | None) -> None:

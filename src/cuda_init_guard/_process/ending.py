@@ -3,9 +3,9 @@
 import os
 
 from cuda_init_guard import _report
+from cuda_init_guard._audit.gather import gather
+from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._journal.gather import gather
-from cuda_init_guard._journal.reader import Reader
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy.verdict import judge
 from cuda_init_guard._process.session import Session

@@ -9,6 +9,7 @@ import sys
 from _thread import get_ident
 from contextlib import suppress
 
+from cuda_init_guard import _runtimes as registry
 from cuda_init_guard._base import EarlyCudaInitError
 from cuda_init_guard._model.history import History
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, Touch
@@ -21,7 +22,6 @@ from cuda_init_guard._process.native import NativeCalls
 from cuda_init_guard._process.parts import Parts
 from cuda_init_guard._process.recorder import Recorder
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._runtimes import registry
 from cuda_init_guard._system.frames import Frame, capture
 from cuda_init_guard._watch.environment import EnvironmentWatch
 from cuda_init_guard._watch.scopes import SHIELD, Scopes

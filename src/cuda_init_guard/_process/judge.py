@@ -89,8 +89,8 @@ class Judge:
         """`touch` never reached CUDA, so it can meet no harm."""
         self.ask(lambda rule: rule.touched(touch, self.history) if rule.is_hazard else ())
 
-    def opened(self, card: int, touch: Touch) -> None:
-        self.history.opened(card, touch)
+    def opened(self, gpu: int, touch: Touch) -> None:
+        self.history.opened(gpu, touch)
         self._logbook.learn(cards=sorted(self.history.contexts))
         self.placed()
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from itertools import count
 
-from cuda_init_guard._journal import records
-from cuda_init_guard._journal.merge import Merger
+from cuda_init_guard._audit import records
 from cuda_init_guard._model.finding import Finding, Process
+from cuda_init_guard._model.merge import Merger
 from cuda_init_guard._model.touch import Acceptance, Incident, combined
 from cuda_init_guard._process.armed import Armed
 from cuda_init_guard._process.blame import Blame

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 
+from cuda_init_guard import _runtimes as registry
 from cuda_init_guard._model.history import IMPORTS_TORCH
 from cuda_init_guard._model.touch import DRIVER, Touch
-from cuda_init_guard._runtimes import registry
-from cuda_init_guard._runtimes.table import parse_version
+from cuda_init_guard._runtimes import parse_version
 from cuda_init_guard._system.frames import capture, is_within
 from cuda_init_guard._system.interruptions import HandlersPostponed
+from cuda_init_guard._system.machine import machine_gpus
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
     from cuda_init_guard._process.native import NativeCalls
     from cuda_init_guard._process.parts import Parts
-    from cuda_init_guard._runtimes.table import Call
+    from cuda_init_guard._runtimes import Call
     from cuda_init_guard._runtimes.wrappers import Wrappers
     from cuda_init_guard._system.frames import Stack
 
@@ -41,8 +42,8 @@ class Libraries:
         signs = {"the CUDA driver was already started": self._native.started()}
         if self._native.started():
             self._history.add(unknown := Touch("cuInit", DRIVER, [], self._history.variables))
-            for card in self._native.contexts():
-                self._history.opened(card, unknown)
+            for gpu in self._native.contexts():
+                self._history.opened(gpu, unknown)
         for library in libraries:
             signs[f"{library.package} had already initialised CUDA"] = library.initialized
             signs[f"{library.package} had already cached the GPU count"] = library.count_is_cached
@@ -59,6 +60,10 @@ class Libraries:
     def imported(self, name: str, where: Callable[[], Stack] | None) -> None:
         """`where` is None for a module that has no file, or that failed to load."""
         safely = self._parts.containment.run
+        if where and machine_gpus() == "simulated":
+            from cuda_init_guard import _simulate
+
+            safely(_simulate.loaded, name)
         if name in registry.ANCHORS and name not in self._watched and name in sys.modules:
             safely(self._watch, name)
         for wrappers in list(self._watched.values()) if where else ():
@@ -87,7 +92,7 @@ class Libraries:
 
     def switch(self, running: bool, watching: bool, answering: bool, tripwires: bool) -> None:
         def wanted(call: Call) -> bool:
-            if call.chooses_card or call.refuses_fork:
+            if call.chooses_gpu or call.refuses_fork:
                 return running
             return answering if call.shield_only else watching
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cuda_init_guard._journal.writer import CRASHED, EXITED, REPLACED
+from cuda_init_guard._audit.journal import CRASHED, EXITED, REPLACED
 from cuda_init_guard._system.interruptions import pass_on_interruption
 from cuda_init_guard._watch.lifecycle import LifecycleWatch
 
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
+    from cuda_init_guard._audit.commands import Command
     from cuda_init_guard._process.armed import Living
-    from cuda_init_guard._process.commands import Command
 
 _FATAL_SIGNALS = (1, 2, 3, 6, 9, 15)  # HUP, INT, QUIT, ABRT, KILL and TERM, on every POSIX system.
 _REMEMBERED = 4096
@@ -65,7 +65,7 @@ class Life:
         """The command, if it is a Python whose journal must appear. Other doubts are recorded."""
         if not (self._session.keeps_evidence and self._session.run.follows_programs):
             return None
-        from cuda_init_guard._process.commands import Command
+        from cuda_init_guard._audit.commands import Command
 
         try:
             command = Command(words, environment)

@@ -4,9 +4,9 @@ import os
 import sys
 from typing import Any
 
-from cuda_init_guard._journal import FULL, QUIET
 from cuda_init_guard._model.history import Rank
 from cuda_init_guard._process.armed import Armed
+from cuda_init_guard._run import FULL, QUIET
 from cuda_init_guard._system.interruptions import pass_on_interruption
 from cuda_init_guard._system.streams import say
 from cuda_init_guard._watch import namespace_of

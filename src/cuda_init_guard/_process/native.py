@@ -79,11 +79,11 @@ class NativeCalls:
 
     # The simulator.
 
-    def _heard(self, kind: str, call: str, card: int) -> None:
+    def _heard(self, kind: str, call: str, gpu: int) -> None:
         if kind == "limit":
             self._safely(self._parts.logbook.limit, call)
         elif kind == "context":  # Inside a wrapped call too.
-            self._safely(self._opened, card, call)
+            self._safely(self._opened, gpu, call)
         elif not self._thread.busy:
             self._safely(self._called, kind, call)
 
@@ -91,15 +91,15 @@ class NativeCalls:
         if kind == "use" and self._is_harmless():
             return
         frozen, listed = self._history.frozen_by, self._history.variables["CUDA_VISIBLE_DEVICES"]
-        # A cuInit that finds no card leaves the list open. It is the runtime that keeps a failure.
+        # A cuInit that finds no GPU leaves the list open. It is the runtime that keeps a failure.
         finds_none = call == _START and listed is not None and listed.strip()[:1] in ("", "-")
         may_retry = finds_none and STARTS_DRIVER not in frozen
         self._used(_START if kind == "start" else call, _stack(), kind == "refused")
         if may_retry:
             del frozen[STARTS_DRIVER]
 
-    def _opened(self, card: int, call: str) -> None:
-        self._judge.opened(card, Touch(call, DRIVER, _stack(), self._history.variables))
+    def _opened(self, gpu: int, call: str) -> None:
+        self._judge.opened(gpu, Touch(call, DRIVER, _stack(), self._history.variables))
 
     def _used(self, call: str, stack: Stack, refused: bool = False) -> None:
         touch = self._judge.new_touch(call, DRIVER, stack)
@@ -133,11 +133,11 @@ class NativeCalls:
             self.credit_contexts(touch)
 
     def _new_contexts(self) -> list[int]:
-        return [card for card in self.driver.contexts() if card not in self._history.contexts]
+        return [gpu for gpu in self.driver.contexts() if gpu not in self._history.contexts]
 
     def credit_contexts(self, touch: Touch) -> None:
-        for card in [] if self._witness else self._new_contexts():
-            self._judge.opened(card, touch)
+        for gpu in [] if self._witness else self._new_contexts():
+            self._judge.opened(gpu, touch)
 
     def probe_quietly(self) -> None:
         """For places that cannot take an exception. The finding is recorded all the same."""

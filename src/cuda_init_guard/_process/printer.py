@@ -3,9 +3,9 @@
 import os
 from zlib import crc32
 
-from cuda_init_guard._journal import BRIEF, Run
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._report import text
+from cuda_init_guard._run import BRIEF, Run
 from cuda_init_guard._system.streams import error_stream, say
 
 

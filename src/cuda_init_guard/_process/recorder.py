@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 
 from cuda_init_guard._base import EarlyCudaInitError
-from cuda_init_guard._journal import QUIET
 from cuda_init_guard._model.touch import SHIELDING, Acceptance
+from cuda_init_guard._run import QUIET
 from cuda_init_guard._system.interruptions import HandlersPostponed
 from cuda_init_guard._watch.scopes import ALLOWED, FORBID
 

@@ -10,10 +10,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from cuda_init_guard._journal import Run
-    from cuda_init_guard._journal.writer import Writer
+    from cuda_init_guard._audit.journal import Writer
     from cuda_init_guard._process.guard import Guard
     from cuda_init_guard._process.life import Life
+    from cuda_init_guard._run import Run
     from cuda_init_guard._settings import Settings
 
 current: "Session | None" = None
@@ -61,8 +61,8 @@ class Session:
             from cuda_init_guard._policy.baseline import read
 
             read(settings.baseline)
-        if settings.cards:
-            self._simulate(settings.cards)
+        if settings.gpus:
+            self._simulate(settings.gpus)
         self.settings = settings
         if self._journal:
             self._journal.move(self.run, settings.journal)
@@ -73,17 +73,17 @@ class Session:
         if self.guard:
             self.guard.reconfigure()
 
-    def _simulate(self, cards: str) -> None:
+    def _simulate(self, gpus: str) -> None:
         from cuda_init_guard._base import SetupError
-        from cuda_init_guard._system.machine import CARDS_VARIABLE
+        from cuda_init_guard._system.machine import GPUS_VARIABLE
 
-        if cards == os.environ.get(CARDS_VARIABLE):
+        if gpus == os.environ.get(GPUS_VARIABLE):
             return
-        if "torch" in sys.modules or os.environ.get(CARDS_VARIABLE):
+        if "torch" in sys.modules or os.environ.get(GPUS_VARIABLE):
             raise SetupError("simulate-gpus must be set once, before torch is imported")
         from cuda_init_guard._simulate import build
 
-        os.environ.update(build.variables(cards, os.environ))
+        os.environ.update(build.variables(gpus, os.environ))
         build.load()
 
     def export(self, variables: "Mapping[str, str]") -> None:
@@ -104,7 +104,7 @@ class Session:
     @property
     def journal(self) -> "Writer":
         if not self._journal:
-            from cuda_init_guard._journal.writer import Writer
+            from cuda_init_guard._audit.journal import Writer
 
             self._journal = self._journal or Writer(self.run, self.settings.journal)
         return self._journal

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda_init_guard._model.touch import COUNT, DRIVER, INIT
 from cuda_init_guard._process.logbook import Logbook
-from cuda_init_guard._runtimes.table import Call
+from cuda_init_guard._runtimes import Call
 from cuda_init_guard._shield import AnsweredError, UnansweredError, torch_answers
 from cuda_init_guard._shield.kept import ways_to_forget
 from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of

@@ -4,10 +4,10 @@ import atexit
 import os
 import sys
 
-from cuda_init_guard._journal import FULL, QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process.session import Session
-from cuda_init_guard._settings import Settings, sources, switched_on
+from cuda_init_guard._run import FULL, QUIET, RUN_VARIABLE, Run
+from cuda_init_guard._settings import Settings, load, load_for_program, switched_on
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _arm(arguments: "Mapping[str, Any]") -> Session:
         session.configure(settings)
     else:
         inherited = Run.from_text(os.environ.get(RUN_VARIABLE, ""))
-        settings = sources.load_for_program(arguments, inherited.scratch if inherited else None)
+        settings = load_for_program(arguments, inherited.scratch if inherited else None)
         if session:
             session.close()
         session = Session(settings, _place(inherited or Run.new(FULL), settings)).start()
@@ -109,7 +109,7 @@ def _place(run: Run, settings: Settings) -> Run:
 def _excuse_helper(session: Session) -> None:
     """Nobody should wait for multiprocessing's helpers, which outlive the program by design."""
     if session.keeps_evidence and "import main" in " ".join(sys.orig_argv):
-        from cuda_init_guard._process.commands import is_helper
+        from cuda_init_guard._audit.commands import is_helper
 
         if is_helper(sys.orig_argv):
             session.journal.end()
@@ -159,7 +159,7 @@ def enter_scope(kind: str, reason: str) -> "Callable[[BaseException | None], Non
 def _arm_temporarily(kind: str) -> Session:
     policy: dict[str, Any] = {}
     if kind == "forbid":
-        given = sources.load({}).given
+        given = load({}).given
         policy = {name: given[name] for name in ("allow", "baseline", "fail-on") if name in given}
     session = Session(Settings(policy), Run.new(QUIET))
     session.temporary = True

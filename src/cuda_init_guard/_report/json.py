@@ -23,7 +23,7 @@ def render(report: Report) -> str:
         "notes": report.limits + words.other_gaps(report) + report.notes + unused,
         "findings": [_finding(finding) for finding in report.findings],
         "skipped": report.skipped,
-        "cards": cards(report),
+        "cards": gpus(report),
         "unused": report.unused,
         "remedies": [remedy._asdict() for remedy in report.remedies],
         "reproducer": report.reproducer or None,
@@ -31,8 +31,8 @@ def render(report: Report) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def cards(report: Report) -> list[dict[str, Any]]:
-    return [{**lane.process._asdict(), "cards": lane.cards} for lane in report.lanes if lane.cards]
+def gpus(report: Report) -> list[dict[str, Any]]:
+    return [{**lane.process._asdict(), "cards": lane.gpus} for lane in report.lanes if lane.gpus]
 
 
 def _site(site: Site | None) -> dict[str, Any] | None:

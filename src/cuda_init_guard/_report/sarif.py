@@ -11,7 +11,7 @@ from cuda_init_guard._base import __version__
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import groups, repository, words
-from cuda_init_guard._report.json import cards
+from cuda_init_guard._report.json import gpus
 from cuda_init_guard._report.style import printable
 from cuda_init_guard._rules import RULES, rule_of
 
@@ -49,7 +49,7 @@ def render(report: Report) -> str:
         "properties": {
             "conditions": report.conditions,
             "accepted": [_accepted(finding) for finding in report.findings if finding.allowed],
-            "cards": cards(report),
+            "cards": gpus(report),
         },
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"

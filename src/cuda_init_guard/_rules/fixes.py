@@ -71,7 +71,7 @@ def stateless_twin(finding: Finding) -> str:
     places = [n for n, site in enumerate(finding.stack) if site.is_at(culprit)]
     inside = finding.stack[places[-1] + 1 :] if places else []
     is_direct = not inside or inside[0].function == name
-    # Of a card's properties, only its capability has a twin.
+    # Of a GPU's properties, only its capability has a twin.
     fits = name != "get_device_properties" or any(w in culprit.source for w in (".major", ".minor"))
     usable = is_direct and fits and _is_editable(finding) and finding.vendor != "amd"
     return _STATELESS_TWINS.get(name, "") if usable else ""

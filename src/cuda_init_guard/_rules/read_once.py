@@ -1,6 +1,6 @@
 """The variables that CUDA or torch reads once, and when.
 
-tests/test_read_once.py holds each row to torch or to NVIDIA's driver.
+tests/rules/test_read_once.py holds each row to torch or to NVIDIA's driver.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ READ_ONCE = (
     ReadOnce("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", IMPORTS_TORCH),
     ReadOnce("TORCH_LINALG_PREFER_CUSOLVER", IMPORTS_TORCH),
     ReadOnce("CUDA_MODULE_LOADING", STARTS_DRIVER),
-    # cuInit reads it. Whether a context reads it again cannot be measured without a card.
+    # cuInit reads it. Whether a context reads it again cannot be measured without a GPU.
     ReadOnce("CUDA_DEVICE_MAX_CONNECTIONS", STARTS_DRIVER),
     ReadOnce("CUDA_MPS_PIPE_DIRECTORY", STARTS_DRIVER),
     ReadOnce("CUDA_FORCE_PTX_JIT", STARTS_DRIVER),

@@ -51,7 +51,7 @@ class Rule:
         return ()
 
     def placed(self, history: History) -> Iterable[Incident]:
-        """A context has opened, or the process has chosen its card."""
+        """A context has opened, or the process has chosen its GPU."""
         return ()
 
     def failed_without_devices(self, touch: Touch, error: str) -> Iterable[Incident]:

@@ -31,8 +31,8 @@ _NEW_WORKER = Kind(
 )
 _POOLS = {
     "joblib": Kind(
-        "card-by-index",
-        "joblib reuses its workers: drop the write at {place}, and pick the card with "
+        "gpu-by-index",
+        "joblib reuses its workers: drop the write at {place}, and pick the GPU with "
         'torch.device("cuda", index)',
     ),
     "multiprocessing.pool": _NEW_WORKER,
@@ -124,7 +124,7 @@ def _changes(kept: str, history: History) -> list[Change]:
 
 
 def _is_routine(change: Change, history: History) -> bool:
-    """Lightning sets the order in every job, once its card is chosen, and does not rely on it."""
+    """Lightning sets the order in every job, once its GPU is chosen, and does not rely on it."""
     write = history.writes.get((change.variable, change.new), [])
     return change.variable in _UNSET_MEANS and any(f.function == "set_nvidia_flags" for f in write)
 
@@ -142,7 +142,7 @@ def _meaning(kept: str, name: str, value: str | None) -> object:
 
 
 def _emptied(finding: Finding) -> list[Change]:
-    """The changes from a list that hid every card, such as "" or "-1"."""
+    """The changes from a list that hid every GPU, such as "" or "-1"."""
     return [c for c in finding.changes if _meaning(STARTS_DRIVER, c.variable, c.old) == []]
 
 

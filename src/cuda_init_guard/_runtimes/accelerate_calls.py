@@ -1,6 +1,6 @@
 """accelerate: `notebook_launcher` forks, and refuses to where it expects CUDA to be initialised."""
 
-from cuda_init_guard._runtimes.table import Call, Library
+from cuda_init_guard._runtimes import Call, Library
 
 _LAUNCHER = Call("accelerate.launchers.notebook_launcher", (), refuses_fork=True, optional=True)
 # It raises RuntimeError for the failures of the function that it launches, too.

@@ -37,21 +37,21 @@ class DriverProbe:
         return status in (_SUCCESS, _NO_DEVICE) or self._start_has_failed()
 
     def _start_has_failed(self) -> bool:
-        """After a `cuInit` that found no card, only this call stops answering NOT_INITIALIZED."""
+        """After a `cuInit` that found no GPU, only this call stops answering NOT_INITIALIZED."""
         exchange = getattr(self._driver, "cuThreadExchangeStreamCaptureMode", None)
         self._result[0] = 0
         # The second exchange puts the thread's mode back.
         return bool(exchange and exchange(self._result) == exchange(self._result) == _SUCCESS)
 
     def contexts(self) -> list[int]:
-        """The cards on which this process holds a primary context."""
+        """The GPUs on which this process holds a primary context."""
         if not (self.started() and self.has_devices):
             return []
         state, active = self._driver.cuDevicePrimaryCtxGetState, self._result
         return [
-            card
-            for card in range(self._result[0])
-            if state(card, self._flags, active) == _SUCCESS and active[0]
+            gpu
+            for gpu in range(self._result[0])
+            if state(gpu, self._flags, active) == _SUCCESS and active[0]
         ]
 
     def _look(self, thorough: bool) -> bool:

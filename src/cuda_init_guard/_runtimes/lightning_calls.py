@@ -1,6 +1,6 @@
 """Lightning, under each of its names: `ddp_fork` refuses to start once CUDA is initialised."""
 
-from cuda_init_guard._runtimes.table import Call, Library
+from cuda_init_guard._runtimes import Call, Library
 
 
 class Lightning(Library):

@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from cuda_init_guard._runtimes.table import globals_of
+from cuda_init_guard._runtimes import globals_of
 from cuda_init_guard._watch import namespace_of
 
 

@@ -1,13 +1,12 @@
 """Where a ROCm build of torch differs from a CUDA build. It is read from torch's source."""
 
 from cuda_init_guard._model.touch import COUNT, DRIVER, Effects
-from cuda_init_guard._runtimes.registry import ROCM_VARIABLES
-from cuda_init_guard._runtimes.table import Call, Version, globals_of
+from cuda_init_guard._runtimes import ROCM_VARIABLES, Call, Version, globals_of
 
 VARIABLES = ROCM_VARIABLES  # HIP reads CUDA_VISIBLE_DEVICES as well.
 _COUNTS_WITH_AMDSMI = (2, 4)
 _EFFECTS = {
-    "torch.backends.cudnn.version": DRIVER,  # It asks is_available(), and no card's capability.
+    "torch.backends.cudnn.version": DRIVER,  # It asks is_available(), and no GPU's capability.
 }
 
 

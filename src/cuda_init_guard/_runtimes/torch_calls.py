@@ -1,6 +1,6 @@
 """torch: the watched calls, and what each does on a machine with a GPU.
 
-tests/test_differential.py holds this table to what torch really does.
+tests/watching/test_differential.py holds this table to what torch really does.
 """
 
 import os
@@ -11,16 +11,16 @@ from types import FrameType
 from typing import Any
 
 from cuda_init_guard._model.touch import CACHES_COUNT, COUNT, DRIVER, INIT, POISONS_FORK, Effects
-from cuda_init_guard._runtimes import rocm_calls
-from cuda_init_guard._runtimes.dynamo import hide_from_dynamo
-from cuda_init_guard._runtimes.table import (
+from cuda_init_guard._runtimes import (
     Call,
     Library,
     Version,
     globals_of,
     has_loaded,
     parse_version,
+    rocm_calls,
 )
+from cuda_init_guard._runtimes.dynamo import hide_from_dynamo
 from cuda_init_guard._system.frames import is_within
 from cuda_init_guard._system.machine import machine_gpus
 
@@ -29,7 +29,7 @@ STOPS_CACHING = (2, 4)
 _BY_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-def _is_card(device: Any) -> bool:
+def _is_gpu(device: Any) -> bool:
     """torch does nothing for a negative index."""
     return type(device) is not int or device >= 0
 
@@ -49,9 +49,7 @@ CALLS: tuple[Call, ...] = (
     Call("torch.cuda.is_available", DRIVER, required=True, probe=True, only_counts_under=_BY_NVML),
     Call("torch.cuda._lazy_init", INIT, required=True),
     Call("torch.cuda.is_initialized", (), probe=True),
-    Call(
-        "torch.cuda.set_device", INIT, chooses_card=True, enabled_by="device", enabled_if=_is_card
-    ),
+    Call("torch.cuda.set_device", INIT, chooses_gpu=True, enabled_by="device", enabled_if=_is_gpu),
     Call("torch.cuda.is_bf16_supported", INIT),
     Call("torch.cuda.get_arch_list", (POISONS_FORK,), since=(2, 13), asks=False),
     Call("torch.backends.cudnn.version", INIT, since=(2, 10)),
@@ -74,7 +72,7 @@ CALLS: tuple[Call, ...] = (
         enabled_by="check_available",
     ),
     Call("torch.accelerator.current_device_index", INIT, since=(2, 6)),
-    Call("torch.accelerator.set_device_index", INIT, since=(2, 6), chooses_card=True),
+    Call("torch.accelerator.set_device_index", INIT, since=(2, 6), chooses_gpu=True),
     Call("torch.accelerator.current_stream", INIT, since=(2, 6)),
     Call("torch.accelerator.synchronize", INIT, since=(2, 6)),
     Call("torch.accelerator.get_memory_info", INIT, since=(2, 13)),
@@ -96,14 +94,14 @@ _IN_CPP = (
     Call("torch.autograd.profiler._prepare_profiler", DRIVER, since=(2, 3), asks=False),
     Call("torch._C._get_accelerator", DRIVER, since=(2, 13), asks=False),
     Call("torch.accelerator.current_device_idx", INIT, since=(2, 13)),
-    Call("torch.accelerator.set_device_idx", INIT, since=(2, 13), chooses_card=True),
+    Call("torch.accelerator.set_device_idx", INIT, since=(2, 13), chooses_gpu=True),
     Call("torch._C._accelerator_exchangeDevice", INIT, since=(2, 13), cpu_build_only=True),
     Call(
         "torch.cuda._exchange_device",
         INIT,
         cpu_build_only=True,
         enabled_by="device",
-        enabled_if=_is_card,
+        enabled_if=_is_gpu,
     ),
     Call(
         "torch.distributed.init_process_group",
@@ -117,7 +115,7 @@ CALLS += tuple(call._replace(optional=True) for call in _IN_CPP)
 
 # torch's functions that use CUDA only if it is initialised already, and so are never a touch.
 _HARMLESS_CALLERS = {"_lazy_call", "memory_stats_as_nested_dict"}
-# Those that go on to initialise CUDA wherever they count a card.
+# Those that go on to initialise CUDA wherever they count a GPU.
 _INITIALIZING_CALLERS = {"fork_rng"}
 
 _TRIPWIRES = {"_is_compiled": ("is_available", "device_count"), "_is_in_bad_fork": ("_lazy_init",)}
@@ -142,9 +140,9 @@ def _callers_in_torch() -> set[str]:
 
 
 def prepare_for_simulation(module: str) -> None:
-    from cuda_init_guard._simulate import hooks
+    from cuda_init_guard import _simulate
 
-    hooks.loaded(module)
+    _simulate.loaded(module)
 
 
 class Torch(Library):

@@ -7,8 +7,8 @@ from types import FrameType
 from typing import Any, Protocol
 
 from cuda_init_guard._model.touch import COUNT
+from cuda_init_guard._runtimes import Call, Library, globals_of, has_loaded
 from cuda_init_guard._runtimes.patch import Members, Namespace, Patch, Wrapper
-from cuda_init_guard._runtimes.table import Call, Library, globals_of, has_loaded
 from cuda_init_guard._system.frames import Stack
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._settings import MAX_CARDS, MODES, OFF_WORDS, ON_WORDS
+from cuda_init_guard._settings import MAX_GPUS, MODES, OFF_WORDS, ON_WORDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,10 +59,10 @@ def _path(value: object) -> str:
     return os.path.expanduser(_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
 
 
-def _card_count(value: object) -> int:
-    if str(value).strip().isdecimal() and int(str(value)) <= MAX_CARDS:
+def _gpu_count(value: object) -> int:
+    if str(value).strip().isdecimal() and int(str(value)) <= MAX_GPUS:
         return int(str(value))
-    raise SetupError(f"expected a number of cards from 0 to {MAX_CARDS}, not {value!r}")
+    raise SetupError(f"expected a number of GPUs from 0 to {MAX_GPUS}, not {value!r}")
 
 
 def _capabilities(value: object) -> str:
@@ -109,7 +109,7 @@ OPTIONS = {
     "format": Option(_choice(*FORMATS), "FORMAT", "text, json, sarif, github or html"),
     "output": Option(_path, "FILE", "write the report to this file"),
     "journal": Option(_path, "DIR", "keep each process's records in this folder"),
-    "simulate-gpus": Option(_card_count, "N", "make the program see N stand-in GPUs"),
+    "simulate-gpus": Option(_gpu_count, "N", "make the program see N stand-in GPUs"),
     "simulate-capability": Option(_capabilities, "X.Y", "their compute capability (default: 9.0)"),
 }
 

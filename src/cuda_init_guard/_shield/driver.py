@@ -7,14 +7,14 @@ from _thread import LockType, allocate_lock
 from ast import literal_eval
 from typing import Any, NamedTuple
 
-from cuda_init_guard._runtimes.registry import CUDA_VARIABLES
+from cuda_init_guard._runtimes import CUDA_VARIABLES
 from cuda_init_guard._shield import UnansweredError
 from cuda_init_guard._shield.spawn import ask_helper
 
-Card = dict[str, Any]  # By torch's names for the properties.
+Gpu = dict[str, Any]  # By torch's names for the properties.
 DeviceList = tuple[str | None, ...]  # The values of CUDA_VARIABLES.
 
-_replies: dict[DeviceList, list[Card] | str] = {}  # The cards, or why they are not known.
+_replies: dict[DeviceList, list[Gpu] | str] = {}  # The GPUs, or why they are not known.
 _locks: dict[int, LockType] = {}  # By process: a fork may copy a lock that is held.
 
 
@@ -24,7 +24,7 @@ class Driver(NamedTuple):
     file: str
     cuda_major: int  # The newest CUDA that it runs.
 
-    def cards(self) -> list[Card]:
+    def gpus(self) -> list[Gpu]:
         listed = _device_list()
         if listed[0] == "":
             return []
@@ -35,12 +35,12 @@ class Driver(NamedTuple):
             raise UnansweredError(reply)
         return reply
 
-    def _ask(self, listed: DeviceList) -> list[Card] | str:
+    def _ask(self, listed: DeviceList) -> list[Gpu] | str:
         # Another thread may change the list meanwhile, so the helper is given this one.
         merged = os.environ.copy() | dict(zip(CUDA_VARIABLES, listed, strict=True))
         environment = {name: value for name, value in merged.items() if value is not None}
         try:
-            reply: list[Card] | str = literal_eval(ask_helper(self.file, environment))
+            reply: list[Gpu] | str = literal_eval(ask_helper(self.file, environment))
         except UnansweredError as error:
             return str(error)
         return f"in the helper process, {reply}" if isinstance(reply, str) else reply

@@ -1,4 +1,4 @@
-"""The helper process: starts the driver, writes one line about the cards, and ends.
+"""The helper process: starts the driver, writes one line about the GPUs, and ends.
 
 It runs as a script, and imports little, since the program is waiting for it.
 """
@@ -37,7 +37,7 @@ def _call(driver: ctypes.CDLL, function: str, *args: object) -> None:
         raise OSError(f"{function} gave error {status}")
 
 
-def _card(driver: ctypes.CDLL, index: int) -> dict[str, object]:
+def _gpu(driver: ctypes.CDLL, index: int) -> dict[str, object]:
     device, memory = ctypes.c_int(), ctypes.c_size_t()
     name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     _call(driver, "cuDeviceGet", ctypes.byref(device), index)
@@ -45,28 +45,28 @@ def _card(driver: ctypes.CDLL, index: int) -> dict[str, object]:
     _call(driver, "cuDeviceGetUuid_v2", uuid, device)
     _call(driver, "cuDeviceTotalMem_v2", ctypes.byref(memory), device)
     title = name.value.decode(errors="replace")
-    card = {"name": title, "gcnArchName": title, "uuid": uuid.raw, "total_memory": memory.value}
+    gpu = {"name": title, "gcnArchName": title, "uuid": uuid.raw, "total_memory": memory.value}
     for field, attribute in _ATTRIBUTES.items():
         value = ctypes.c_int()  # It stays 0 where the driver does not know the attribute.
         driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
-        card[field] = value.value
-    return card
+        gpu[field] = value.value
+    return gpu
 
 
-def _cards(library: str) -> list[dict[str, object]]:
+def _gpus(library: str) -> list[dict[str, object]]:
     driver, count = ctypes.CDLL(library), ctypes.c_int()
     if (status := driver.cuInit(0)) == _NO_DEVICE:
         return []
     if status:
         raise OSError(f"cuInit gave error {status}")
     _call(driver, "cuDeviceGetCount", ctypes.byref(count))
-    return [_card(driver, index) for index in range(count.value)]
+    return [_gpu(driver, index) for index in range(count.value)]
 
 
 def main(library: str, descriptor: str, seconds: str) -> None:
     ctypes.CDLL(None).alarm(int(seconds))  # Ends it even if the program is killed meanwhile.
     try:
-        reply: object = _cards(library)
+        reply: object = _gpus(library)
     except (OSError, AttributeError) as error:
         reply = str(error)
     with open(int(descriptor), "w", encoding="ascii") as pipe:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from cuda_init_guard._runtimes.table import globals_of
+from cuda_init_guard._runtimes import globals_of
 from cuda_init_guard._system.frames import TORCH, Stack, origin
 
 _DYNAMO = "torch._dynamo.device_interface"
@@ -16,8 +16,8 @@ def ways_to_forget(stack: Stack) -> Iterator[Callable[[], object]]:
             if clear := getattr(globals_of(frame.module).get(frame.function), "cache_clear", None):
                 yield clear
             if frame.module == _DYNAMO:
-                yield _forget_dynamos_cards
+                yield _forget_dynamos_gpus
 
 
-def _forget_dynamos_cards() -> None:
+def _forget_dynamos_gpus() -> None:
     globals_of(_DYNAMO).get("caching_worker_device_properties", {}).pop("cuda", None)

@@ -1,9 +1,9 @@
-"""Stand-ins for torch's descriptions of a card, which only its C++ can construct."""
+"""Stand-ins for torch's descriptions of a GPU, which only its C++ can construct."""
 
 from typing import Any
 from uuid import UUID
 
-from cuda_init_guard._shield.driver import Card
+from cuda_init_guard._shield.driver import Gpu
 
 # What torch's repr shows after the name, where that release has the property.
 _SHOWN = ("major", "minor", "total_memory", "multi_processor_count", "uuid")
@@ -26,10 +26,10 @@ class Properties:
 
     __slots__ = ("__dict__", "_real")
 
-    def __init__(self, card: Card, real: type | None) -> None:
+    def __init__(self, gpu: Gpu, real: type | None) -> None:
         """`real` is torch's class, which a CPU-only build lacks."""
         self._real = real
-        fields = card | {"uuid": Uuid(card["uuid"])}
+        fields = gpu | {"uuid": Uuid(gpu["uuid"])}
         vars(self).update({k: v for k, v in fields.items() if not real or hasattr(real, k)})
 
     @property  # type: ignore[misc]

@@ -10,7 +10,7 @@ from inspect import unwrap
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cuda_init_guard._runtimes.table import globals_of
+from cuda_init_guard._runtimes import globals_of
 from cuda_init_guard._system.frames import GUARD_FOLDER
 
 # The modules that a question passes through. Everything else is used as it is.

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from cuda_init_guard._shield import UnansweredError
 
-PATIENCE = 60  # Seconds. The driver of a machine with many cold cards takes tens of them.
+PATIENCE = 60  # Seconds. The driver of a machine with many cold GPUs takes tens of them.
 _TIME_TO_DIE = 5
 _HELPER = os.path.join(os.path.dirname(__file__), "helper.py")
 

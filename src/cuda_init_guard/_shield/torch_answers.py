@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from cuda_init_guard._runtimes.table import globals_of, parse_version
+from cuda_init_guard._runtimes import globals_of, parse_version
 from cuda_init_guard._shield import AnsweredError, UnansweredError
-from cuda_init_guard._shield.driver import Card, find_driver
+from cuda_init_guard._shield.driver import Gpu, find_driver
 from cuda_init_guard._shield.properties import Properties
 from cuda_init_guard._shield.replay import Replay
 from cuda_init_guard._simulate import cpu_torch
 from cuda_init_guard._system.machine import machine_gpus
 
-_NO_CARD = "No CUDA GPUs are available"
+_NO_GPU = "No CUDA GPUs are available"
 _NO_DRIVER = (
     "Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and installed "
     "a driver from http://www.nvidia.com/Download/index.aspx"
@@ -32,7 +32,7 @@ def sees_gpus() -> bool:
 
 def answer(path: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
     if globals_of("torch.version").get("hip"):
-        raise UnansweredError("the shield knows no AMD card")
+        raise UnansweredError("the shield knows no AMD GPU")
     replay = _Cuda().replay if sees_gpus() else Replay({})
     if path.startswith("torch._C."):
         copy: Any = replay.stand_ins.get(path, function)
@@ -54,7 +54,7 @@ class _Cuda:
         stand_ins = _refusals() | {
             "torch.cuda._lazy_init": self._initialize,
             "torch.cuda._get_device_properties": self._properties,
-            # It copies a number to the card, which every card can do.
+            # It copies a number to the GPU, which every GPU can do.
             "torch.cuda._check_bf16_tensor_supported": lambda device: True,
             "torch._C._cuda_getDeviceCount": self._count,
             "torch._C._cuda_getDevice": self._current_device,
@@ -67,21 +67,21 @@ class _Cuda:
             stand_ins["torch._C._get_accelerator"] = self._usable_accelerator
         self.replay = Replay(stand_ins)
 
-    def _cards(self) -> list[Card]:
+    def _gpus(self) -> list[Gpu]:
         if (in_bad_fork := self._native.get("_cuda_isInBadFork")) and in_bad_fork():
             raise UnansweredError("CUDA was started before this process was forked")
         if not (driver := find_driver()):
             return []
         if driver.cuda_major < (parse_version(self._build.get("cuda") or "") or (0, 0))[0]:
             raise UnansweredError("the driver is too old for this build of torch")
-        return driver.cards()
+        return driver.gpus()
 
     def _count(self) -> int:
-        return len(self._cards())
+        return len(self._gpus())
 
     def _initialize(self) -> None:
-        if not self._cards():
-            raise RuntimeError(_NO_CARD if find_driver() else _NO_DRIVER)
+        if not self._gpus():
+            raise RuntimeError(_NO_GPU if find_driver() else _NO_DRIVER)
         self.replay.globals_of("torch.cuda")["_initialized"] = True  # Counting now skips NVML.
 
     def _current_device(self) -> int:
@@ -89,23 +89,23 @@ class _Cuda:
         return 0  # Choosing another would have started CUDA.
 
     def _properties(self, index: int) -> Properties:
-        if index >= len(cards := self._cards()):
-            raise UnansweredError("NVML lists a card that the driver does not")
-        return Properties(cards[index], self._native.get("_CudaDeviceProperties"))
+        if index >= len(gpus := self._gpus()):
+            raise UnansweredError("NVML lists a GPU that the driver does not")
+        return Properties(gpus[index], self._native.get("_CudaDeviceProperties"))
 
     def _accelerator(self) -> Any:
         counts = parse_version(self._build["__version__"]) == (2, 6)  # Later ones name the build's.
         if self._build.get("cuda") and not counts:
             return self._native["_accelerator_getAccelerator"]()
-        if counts and not self._cards():
+        if counts and not self._gpus():
             _refuse("_accelerator_getAccelerator")
         return self._native["device"]("cuda")
 
     def _usable_accelerator(self, check: bool | None = None) -> Any:
         """What `torch.get_device_module()` asks."""
-        if self._accelerator().type != "cuda" or (check and not self._cards()):
+        if self._accelerator().type != "cuda" or (check and not self._gpus()):
             _refuse("_get_accelerator")
-        return self._native["device"]("cuda" if self._cards() else "cpu")
+        return self._native["device"]("cuda" if self._gpus() else "cpu")
 
 
 @cache

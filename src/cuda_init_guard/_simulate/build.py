@@ -13,26 +13,26 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._system.machine import CARDS_VARIABLE
+from cuda_init_guard._system.machine import GPUS_VARIABLE
 
 _SOURCES = Path(__file__).with_name("c")
 # Library -> its files. A .names file lists what it exports although it does not support it:
 # extensions link to those names, and would otherwise fail to load.
 _LIBRARIES = {
-    "libcuda.so.1": "cards.c driver.c devices.c memory.c streams.c errors.c unsupported.c "
+    "libcuda.so.1": "gpus.c driver.c devices.c memory.c streams.c errors.c unsupported.c "
     "witness.c rescue.c driver.names runtime.names",
-    "libnvidia-ml.so.1": "cards.c nvml.c nvml.names",
+    "libnvidia-ml.so.1": "gpus.c nvml.c nvml.names",
 }
 _FLAGS = ("-shared", "-fPIC", "-std=gnu11", "-O1", "-pthread", "-Wl,-Bsymbolic")
 
 
-def variables(cards: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What to add to `environ` for a new process to see `cards`, a list of capabilities."""
+def variables(gpus: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """What to add to `environ` for a new process to see `gpus`, a list of capabilities."""
     folder = _built()
     # LD_PRELOAD splits at spaces; a bare name is then found through LD_LIBRARY_PATH.
     preload = [name if " " in str(folder) else str(folder / name) for name in _LIBRARIES]
     added = {"LD_PRELOAD": preload, "LD_LIBRARY_PATH": [str(folder)]}
-    return {CARDS_VARIABLE: cards} | {
+    return {GPUS_VARIABLE: gpus} | {
         name: ":".join(filter(None, [*paths, environ.get(name)])) for name, paths in added.items()
     }
 

@@ -35,7 +35,7 @@ _ATTRIBUTES = {
 _RELAYS = ("cuda_init_guard.", "wrapt.", "torch.cuda.", "torch.accelerator.", "torch._utils.")
 
 
-class _Cards:
+class _Gpus:
     """Keeps the state that a CUDA build keeps, so that it fails as one does."""
 
     def __init__(self, torch: Any) -> None:
@@ -139,29 +139,29 @@ def install(module: str) -> None:
     """Called when `module` has loaded, before the guard wraps its functions."""
     torch: Any = sys.modules["torch"]
     target = sys.modules[module]
-    if "_simulated_cards" not in vars(sys.modules["torch.cuda"]):
-        vars(sys.modules["torch.cuda"])["_simulated_cards"] = _Cards(torch)
-    cards: _Cards = sys.modules["torch.cuda"]._simulated_cards
+    if "_simulated_gpus" not in vars(sys.modules["torch.cuda"]):
+        vars(sys.modules["torch.cuda"])["_simulated_gpus"] = _Gpus(torch)
+    gpus: _Gpus = sys.modules["torch.cuda"]._simulated_gpus
     answers: dict[str, dict[str, Any]] = {
         "torch.cuda": {
-            "device_count": cards.device_count,
-            "is_available": cards.is_available,
-            "is_initialized": cards.is_initialized,
-            "_lazy_init": cards.lazy_init,
-            "_get_device_properties": cards.properties,
-            "_exchange_device": cards.exchange_device,
-            "_maybe_exchange_device": cards.exchange_device,
-            "mem_get_info": cards.mem_get_info,
+            "device_count": gpus.device_count,
+            "is_available": gpus.is_available,
+            "is_initialized": gpus.is_initialized,
+            "_lazy_init": gpus.lazy_init,
+            "_get_device_properties": gpus.properties,
+            "_exchange_device": gpus.exchange_device,
+            "_maybe_exchange_device": gpus.exchange_device,
+            "mem_get_info": gpus.mem_get_info,
         },
         "torch.accelerator": {
-            "device_count": cards.device_count,
-            "is_available": cards.is_available,
-            "current_accelerator": cards.current_accelerator,
-            "current_device_index": cards.current_device,
+            "device_count": gpus.device_count,
+            "is_available": gpus.is_available,
+            "current_accelerator": gpus.current_accelerator,
+            "current_device_index": gpus.current_device,
         },
     }
     for name, pretend in answers.get(module, {}).items():
         _answer(target, name, pretend)
     if module == "torch.cuda":
-        torch._C._cuda_getDevice = cards.current_device
-        torch._C._cuda_setDevice = cards.set_device
+        torch._C._cuda_getDevice = gpus.current_device
+        torch._C._cuda_setDevice = gpus.set_device

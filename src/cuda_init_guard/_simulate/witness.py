@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 
-from cuda_init_guard._system.machine import CARDS_VARIABLE
+from cuda_init_guard._system.machine import GPUS_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _DRIVER, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
-_MAX_CARDS = 64
+_MAX_GPUS = 64
 _libraries: dict[str, ctypes.PyDLL] = {}
 
 
@@ -27,27 +27,27 @@ def library(name: str = _DRIVER) -> ctypes.PyDLL:
 
 def fault() -> str:
     """Why this process does not have the simulated GPUs that it should; "" if it has them."""
-    wanted = os.environ.get(CARDS_VARIABLE, "")
+    wanted = os.environ.get(GPUS_VARIABLE, "")
     for name in (_DRIVER, _NVML):
         try:
-            cards = library(name).simulated_cards
+            gpus = library(name).simulated_gpus
         except OSError:
             return f"The simulated {name} is not loaded."
         except AttributeError:
             return f"Another {name} is loaded in place of the simulated one."
-        cards.restype = ctypes.c_char_p
-        if not wanted or cards() != os.fsencode(wanted):
-            return f"The simulated {name} was loaded with other cards than {wanted!r}."
+        gpus.restype = ctypes.c_char_p
+        if not wanted or gpus() != os.fsencode(wanted):
+            return f"The simulated {name} was loaded with other GPUs than {wanted!r}."
     if not library().simulated_find_python():
         return "The simulated driver cannot call this Python, which hides its C API."
     return ""
 
 
 def listen(callback: Callable[[str, str, int], object] | None) -> None:
-    """Has `callback(kind, call, card)` called inside each CUDA call that is one of these kinds:
+    """Has `callback(kind, call, GPU)` called inside each CUDA call that is one of these kinds:
 
-    start    the process's first cuInit, even if it finds no card
-    context  a primary context opens on `card`
+    start    the process's first cuInit, even if it finds no GPU
+    context  a primary context opens on `gpu`
     refused  the process is a forked child of a started parent; once, until `watch_uses(True)`
     limit    the simulator does not support `call`; once for each name
     use      any other call after the start, while `watch_uses(True)`
@@ -70,8 +70,8 @@ def started() -> bool:
 
 
 def contexts() -> list[int]:
-    """The cards on which this process has a context, as indices in the visible list."""
-    return [card for card in range(_MAX_CARDS) if library().simulated_has_context(card)]
+    """The GPUs on which this process has a context, as indices in the visible list."""
+    return [gpu for gpu in range(_MAX_GPUS) if library().simulated_has_context(gpu)]
 
 
 def _has_caller() -> bool:

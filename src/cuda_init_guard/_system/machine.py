@@ -2,7 +2,7 @@
 
 import os
 
-CARDS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # _simulate/c/cards.c reads it too.
+GPUS_VARIABLE = "_CUDA_INIT_GUARD_CARDS"  # A process tree may mix releases, so it keeps its name.
 _DRIVER_FILES = ("/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
@@ -12,9 +12,9 @@ def host() -> str:
 
 
 def machine_gpus() -> str:
-    if os.environ.get(CARDS_VARIABLE):
+    if os.environ.get(GPUS_VARIABLE):
         return "simulated"
     # Not /dev/nvidiactl: run as root, the driver's library creates it on any machine.
     devices = os.listdir("/dev") if os.access("/dev", os.R_OK) else []
-    has_card = any(name.startswith("nvidia") and name[6:].isdecimal() for name in devices)
-    return "real" if has_card or any(map(os.path.exists, _DRIVER_FILES)) else "none"
+    has_gpu = any(name.startswith("nvidia") and name[6:].isdecimal() for name in devices)
+    return "real" if has_gpu or any(map(os.path.exists, _DRIVER_FILES)) else "none"

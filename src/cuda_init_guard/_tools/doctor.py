@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import importlib_metadata
 
-from cuda_init_guard._journal import QUIET
-from cuda_init_guard._journal.reader import Reader
-from cuda_init_guard._runtimes.table import parse_version
+from cuda_init_guard._audit.reader import Reader
+from cuda_init_guard._run import QUIET
+from cuda_init_guard._runtimes import parse_version
 from cuda_init_guard._runtimes.torch_calls import OLDEST, STOPS_CACHING
-from cuda_init_guard._settings import MAX_CARDS, Settings
-from cuda_init_guard._system import cards
-from cuda_init_guard._system.machine import CARDS_VARIABLE, machine_gpus
+from cuda_init_guard._settings import MAX_GPUS, Settings
+from cuda_init_guard._system import gpus
+from cuda_init_guard._system.machine import GPUS_VARIABLE, machine_gpus
 from cuda_init_guard._tools import launch
 
 _TIMEOUT = 180
@@ -70,20 +70,20 @@ def _problem(name: str, detail: str, fix: str) -> Check:
 
 
 def examine() -> list[Check]:
-    nvml = _attempt(cards.nvml_cards)
+    nvml = _attempt(gpus.nvml_gpus)
     return [
         *_hook_and_torch(has_gpu=isinstance(nvml, list) and bool(nvml)),
         _other_hooks(),
-        _driver(nvml, _attempt(cards.driver_cards)),
+        _driver(nvml, _attempt(gpus.driver_gpus)),
         _device_list(nvml if isinstance(nvml, list) else []),
         _pynvml(),
     ]
 
 
-def _attempt(listing: Any) -> list[cards.Card] | cards.UnavailableError:
+def _attempt(listing: Any) -> list[gpus.Gpu] | gpus.UnavailableError:
     try:
         return list(listing())
-    except cards.UnavailableError as error:
+    except gpus.UnavailableError as error:
         return error
 
 
@@ -111,7 +111,7 @@ def _hook_and_torch(has_gpu: bool) -> Iterator[Check]:
     with launch.new_run(QUIET) as run:
         Path(run.scratch, "doctor_control.py").write_text(_CONTROL, encoding="utf-8")
         environment = launch.guarded_environment(Settings({"journal": run.scratch}), run)
-        environment.pop(CARDS_VARIABLE, None)  # It tests the hook, and needs no card.
+        environment.pop(GPUS_VARIABLE, None)  # It tests the hook, and needs no GPU.
         code = f"import sys; sys.path.append({run.scratch!r}); import doctor_control"
         torch = _python("-c", code, environment=environment)
         reader.read_run(run)
@@ -160,7 +160,7 @@ def _other_hooks() -> Check:
 
 def _driver(nvml: Any, driver: Any) -> Check:
     name = "driver and NVML"
-    nothing = [not answer or isinstance(answer, cards.MissingError) for answer in (nvml, driver)]
+    nothing = [not answer or isinstance(answer, gpus.MissingError) for answer in (nvml, driver)]
     if all(nothing):
         return Check(name, "This machine has no GPU that NVIDIA's driver can see.", status="note")
     if not isinstance(nvml, list):
@@ -177,20 +177,20 @@ def _driver(nvml: Any, driver: Any) -> Check:
         fix = "Take any toolkit `stubs` folder off LD_LIBRARY_PATH. In a container, add `compute` "
         return _problem(name, detail, f"{fix}to NVIDIA_DRIVER_CAPABILITIES.")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    expected = len(cards.select(listed, [card.uuid for card in nvml]))
-    if "MIG-" in (listed or "") or any(card.mig for card in nvml):
+    expected = len(gpus.select(listed, [gpu.uuid for gpu in nvml]))
+    if "MIG-" in (listed or "") or any(gpu.mig for gpu in nvml):
         return _mig(name, len(nvml) if "MIG-" in (listed or "") else expected, len(driver))
     if expected != len(driver):
         detail = f"NVML counts {expected} visible GPUs and the driver {len(driver)}."
-        return _problem(name, detail, "Look for a failed card in nvidia-smi, or name GPUs by UUID.")
+        return _problem(name, detail, "Look for a failed GPU in nvidia-smi, or name GPUs by UUID.")
     kind = "simulated " if machine_gpus() == "simulated" else ""
     return Check(name, f"Both count {expected} visible {kind}GPUs.")
 
 
-def _mig(name: str, whole_cards: int, usable: int) -> Check:
+def _mig(name: str, whole_gpus: int, usable: int) -> Check:
     detail = (
-        f"MIG is in use; the driver counts {usable}, and NVML {whole_cards}. NVML counts whole "
-        "cards, and the driver only the MIG instances that one process can use. torch asks NVML "
+        f"MIG is in use; the driver counts {usable}, and NVML {whole_gpus}. NVML counts whole "
+        "GPUs, and the driver only the MIG instances that one process can use. torch asks NVML "
         "until CUDA is initialised, so with no change of the device list its count can drop, and "
         'initialising can fail with "device >= 0 && device < num_gpus".'
     )
@@ -199,7 +199,7 @@ def _mig(name: str, whole_cards: int, usable: int) -> Check:
     return Check(name, detail, "" if by_uuid else fix, "note")
 
 
-def _device_list(known: list[cards.Card]) -> Check:
+def _device_list(known: list[gpus.Gpu]) -> Check:
     name, listed = "device list", os.environ.get("CUDA_VISIBLE_DEVICES")
     fix = "Unset CUDA_VISIBLE_DEVICES, or list each GPU once, by index or UUID."
     if listed is None:
@@ -208,9 +208,9 @@ def _device_list(known: list[cards.Card]) -> Check:
         detail = "CUDA_VISIBLE_DEVICES is empty, which hides every GPU."
         return _problem(name, detail, f"{fix} Under Ray, give the actor num_gpus.")
     entries = listed.removesuffix(",").split(",")
-    # With no cards to compare with, only the list's form can be checked.
-    imagined = list(dict.fromkeys(entries)) if listed.startswith("GPU-") else [""] * MAX_CARDS
-    usable = len(cards.select(listed, [card.uuid for card in known] or imagined))
+    # With no GPUs to compare with, only the list's form can be checked.
+    imagined = list(dict.fromkeys(entries)) if listed.startswith("GPU-") else [""] * MAX_GPUS
+    usable = len(gpus.select(listed, [gpu.uuid for gpu in known] or imagined))
     if usable < len(entries) and not listed.startswith("MIG-"):
         repeats = not usable and len(set(entries)) < len(entries)
         fault = "repeats an entry" if repeats else f"has the invalid entry {entries[usable]!r}"

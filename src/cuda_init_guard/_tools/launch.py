@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._journal import RUN_VARIABLE, Run
+from cuda_init_guard._run import RUN_VARIABLE, Run
 from cuda_init_guard._settings import SWITCH, Settings, variable
 from cuda_init_guard._settings.options import OPTIONS
 from cuda_init_guard._system import platform
@@ -47,10 +47,10 @@ def unguarded_environment() -> dict[str, str]:
 
 def guarded_environment(settings: Settings, run: Run) -> dict[str, str]:
     environment = unguarded_environment()
-    if settings.cards:
+    if settings.gpus:
         from cuda_init_guard._simulate import build
 
-        environment |= build.variables(settings.cards, environment)
+        environment |= build.variables(settings.gpus, environment)
     trees = f"{environment.get(platform.TREE_VARIABLE, '')} {run.name}".strip()
     environment[platform.TREE_VARIABLE] = trees
     run.mode = settings.mode

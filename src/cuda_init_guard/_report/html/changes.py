@@ -15,11 +15,11 @@ def draw(report: Report) -> str:
         lines.setdefault(parts.place_of(group.line), []).append(group)
     if not lines:
         return ""
-    cards = [_card(groups, number < _MOST_OPEN) for number, groups in enumerate(lines.values())]
-    return section("changes", "What to change", "", folded(cards, _MOST_LINES, "lines"))
+    panels = [_panel(groups, number < _MOST_OPEN) for number, groups in enumerate(lines.values())]
+    return section("changes", "What to change", "", folded(panels, _MOST_LINES, "lines"))
 
 
-def _card(groups: list[Group], is_open: bool) -> Markup:
+def _panel(groups: list[Group], is_open: bool) -> Markup:
     findings = [finding for group in groups for finding in group.findings]
     fails = any(finding.fails for finding in findings)
     count = words.counted(len(findings), "finding") + ("" if fails else ", not failing")

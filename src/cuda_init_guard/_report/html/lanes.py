@@ -1,4 +1,4 @@
-"""A lane for each process: its cards, its steps from top to bottom, and arrows to each harm."""
+"""A lane for each process: its GPUs, its steps from top to bottom, and arrows to each harm."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -98,25 +98,25 @@ def _heading(story: Story, is_fork: bool, shows_host: bool) -> Markup:
     elif shows_host and not is_fork:
         facts.append(f"on {hosts[0]}")
     title = tag("h3", name), " ", tag("span.count", ", ".join(facts))
-    return tag("div.lane.fork" if is_fork else "div.lane", *title, _cards(story))
+    return tag("div.lane.fork" if is_fork else "div.lane", *title, _gpus(story))
 
 
-def _cards(story: Story) -> str:
+def _gpus(story: Story) -> str:
     holders: dict[tuple[int, ...], list[Lane]] = {}
     for lane in story.lanes:
-        holders.setdefault(tuple(sorted(lane.cards)), []).append(lane)
+        holders.setdefault(tuple(sorted(lane.gpus)), []).append(lane)
     if not any(holders):
         return ""
     strays = [finding for finding in story.lanes[0].findings if finding.rule == StrayContext.name]
     tones = {0: parts.tone(*strays)} if strays else {}
     tiles: list[str] = []
-    for cards, lanes in holders.items():
+    for gpus, lanes in holders.items():
         who = parts.named([lane.process for lane in lanes]) + ": " if len(holders) > 1 else "holds "
         chips: list[str] = [
-            joined(tag(f"span.card.{tones.get(c, '')}", f"card {c}"), " ") for c in cards
+            joined(tag(f"span.gpu.{tones.get(c, '')}", f"GPU {c}"), " ") for c in gpus
         ]
-        tiles.append(tag("span.holder", who, *(chips or ["no card"])))
-    return folded(tiles, _MOST_HOLDERS, "holders", "div.cards")
+        tiles.append(tag("span.holder", who, *(chips or ["no GPU"])))
+    return folded(tiles, _MOST_HOLDERS, "holders", "div.gpus")
 
 
 def _touches(steps: list[Step]) -> Markup:

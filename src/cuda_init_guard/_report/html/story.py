@@ -104,7 +104,7 @@ def _inherited(lane: Lane, parents_touches: set[Place]) -> frozenset[Place]:
 
 
 def _likeness(member: _Member, fold: bool) -> Hashable:
-    """Cards and the values written differ from rank to rank, and are shown for each."""
+    """GPUs and the values written differ from rank to rank, and are shown for each."""
     lane = member.lane
     seen = [(f.rule, f.allowed, _at(f.culprit), _at(f.trigger), _at(f.use)) for f in lane.findings]
     return None if fold else lane.process, member.inherited, *seen

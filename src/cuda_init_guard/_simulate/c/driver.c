@@ -1,65 +1,65 @@
 /* Starts the driver and opens contexts. The device list freezes at the start, and a forked child
    is refused from then on. Every entry point passes enter_driver() or enter_runtime(). */
 #include "simulator.h"
-#include "cards.h"
+#include "gpus.h"
 #include <stdatomic.h>
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int tried, running, gloo_stands_in;
 _Atomic int forked, runtime_failure;
-static int visible[MAX_CARDS], visible_count;
+static int visible[MAX_GPUS], visible_count;
 
 /* A context's handle is the address of its entry. */
-static struct context { _Atomic int open, users, kept_by_runtime; } contexts[MAX_CARDS];
+static struct context { _Atomic int open, users, kept_by_runtime; } contexts[MAX_GPUS];
 static __thread struct context *current, *pushed[32];
 static __thread unsigned depth;
 
-static int card_with_uuid_prefix(const char *prefix) {
+static int gpu_with_uuid_prefix(const char *prefix) {
     int found = -1;
-    for (int card = 0; card < card_count; card++) {
+    for (int gpu = 0; gpu < gpu_count; gpu++) {
         char uuid[41];
-        card_uuid_text(card, uuid);
+        gpu_uuid_text(gpu, uuid);
         if (strncmp(uuid, prefix, strlen(prefix))) continue;
         if (found >= 0) return -1;
-        found = card;
+        found = gpu;
     }
     return found;
 }
 
 /* Fastest first, unless CUDA_DEVICE_ORDER asks for the bus order. */
-static void order_cards(int order[MAX_CARDS]) {
+static void order_gpus(int order[MAX_GPUS]) {
     const char *wanted = getenv("CUDA_DEVICE_ORDER");
     int by_bus = wanted && !strcmp(wanted, "PCI_BUS_ID");
-    for (int card = 0; card < card_count; card++) {
-        int place = card, speed = cards[card].major * 100 + cards[card].minor;
-        for (; !by_bus && place && cards[order[place - 1]].major * 100 + cards[order[place - 1]].minor < speed; place--)
+    for (int gpu = 0; gpu < gpu_count; gpu++) {
+        int place = gpu, speed = gpus[gpu].major * 100 + gpus[gpu].minor;
+        for (; !by_bus && place && gpus[order[place - 1]].major * 100 + gpus[order[place - 1]].minor < speed; place--)
             order[place] = order[place - 1];
-        order[place] = card;
+        order[place] = gpu;
     }
 }
 
 /* An invalid entry ends the list, and a repeated one empties it. */
 __attribute__((noinline)) static void freeze_device_list(void) {
-    int order[MAX_CARDS];
+    int order[MAX_GPUS];
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    order_cards(order);
+    order_gpus(order);
     visible_count = 0;
     if (!list) {
-        memcpy(visible, order, card_count * sizeof *order);
-        visible_count = card_count;
+        memcpy(visible, order, gpu_count * sizeof *order);
+        visible_count = gpu_count;
         return;
     }
     char *copy = strdup(list), *rest = copy, *entry, *end;
     int by_uuid = !strncmp(list, "GPU-", 4);
     while ((entry = strsep(&rest, ","))) {
         long index = strtol(entry, &end, 10);
-        int card = by_uuid ? (strncmp(entry, "GPU-", 4) ? -1 : card_with_uuid_prefix(entry))
-                           : (end == entry || index < 0 || index >= card_count ? -1 : order[index]);
-        if (card < 0) break;
+        int gpu = by_uuid ? (strncmp(entry, "GPU-", 4) ? -1 : gpu_with_uuid_prefix(entry))
+                           : (end == entry || index < 0 || index >= gpu_count ? -1 : order[index]);
+        if (gpu < 0) break;
         int repeated = 0;
-        for (int i = 0; i < visible_count; i++) repeated |= visible[i] == card;
+        for (int i = 0; i < visible_count; i++) repeated |= visible[i] == gpu;
         if (repeated) { visible_count = 0; break; }
-        visible[visible_count++] = card;
+        visible[visible_count++] = gpu;
     }
     free(copy);
 }
@@ -73,20 +73,20 @@ static void mark_child(void) {
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, mark_child); }
 
-int visible_cards(void) { return visible_count; }
-int physical_card(int card) { return visible[card]; }
-int current_card(void) { return current ? (int)(current - contexts) : 0; }
-int check_card(int card) { return card < 0 || card >= visible_count ? INVALID_DEVICE : OK; }
+int visible_gpus(void) { return visible_count; }
+int physical_gpu(int gpu) { return visible[gpu]; }
+int current_gpu(void) { return current ? (int)(current - contexts) : 0; }
+int check_gpu(int gpu) { return gpu < 0 || gpu >= visible_count ? INVALID_DEVICE : OK; }
 
-static int use(const char *call, int card) {
+static int use(const char *call, int gpu) {
     if (forked) witness_refusal(call);
-    else if (watching_uses && tried) witness("use", call, running ? card : -1);
+    else if (watching_uses && tried) witness("use", call, running ? gpu : -1);
     return running ? OK : NOT_INITIALIZED;
 }
 
-/* A start that found no card leaves the driver unstarted, and the next one tries again. */
+/* A start that found no GPU leaves the driver unstarted, and the next one tries again. */
 static int start(const char *call) {
-    if (running || forked) return use(call, current_card());
+    if (running || forked) return use(call, current_gpu());
     pthread_mutex_lock(&start_lock);
     int first = !tried;
     if (!running) freeze_device_list();
@@ -98,20 +98,20 @@ static int start(const char *call) {
     return running ? OK : NO_DEVICE;
 }
 
-static struct context *open_context(const char *call, int card) {
-    struct context *context = &contexts[card];
+static struct context *open_context(const char *call, int gpu) {
+    struct context *context = &contexts[gpu];
     if (!context->open && !atomic_exchange(&context->open, 1))
-        witness("context", call, card);
+        witness("context", call, gpu);
     return context;
 }
 
-static struct context *runtime_context(const char *call, int card) {
-    contexts[card].kept_by_runtime = 1;
-    return open_context(call, card);
+static struct context *runtime_context(const char *call, int gpu) {
+    contexts[gpu].kept_by_runtime = 1;
+    return open_context(call, gpu);
 }
 
 int enter_driver(const char *call, enum need need) {
-    int code = use(call, current ? current_card() : -1);
+    int code = use(call, current ? current_gpu() : -1);
     if (code || need == STARTED) return code;
     return !current || !current->open ? INVALID_CONTEXT : need == RESULTS ? check_results() : OK;
 }
@@ -122,7 +122,7 @@ int enter_runtime(const char *call, enum need need) {
     int code = start(call);
     if (code == NO_DEVICE) runtime_failure = code;
     if (code || need == STARTED) return code;
-    current = runtime_context(call, current_card());
+    current = runtime_context(call, current_gpu());
     return need == RESULTS ? check_results() : OK;
 }
 
@@ -130,10 +130,10 @@ int cuInit(unsigned flags) { return flags ? INVALID_VALUE : start("cuInit"); }
 int cuDriverGetVersion(int *version) { return GIVE(version, CUDA_VERSION); }
 ALSO_NAMED(cudaDriverGetVersion, cuDriverGetVersion)
 
-static int retain(struct context **handle, int card) {
+static int retain(struct context **handle, int gpu) {
     if (!handle) return INVALID_VALUE;
-    contexts[card].users++;
-    return GIVE(handle, open_context("cuDevicePrimaryCtxRetain", card));
+    contexts[gpu].users++;
+    return GIVE(handle, open_context("cuDevicePrimaryCtxRetain", gpu));
 }
 
 static int release(struct context *context) {
@@ -148,10 +148,10 @@ static int check_context(const struct context *context) {
 
 static int set_current(struct context *context) { current = context; return OK; }
 
-/* gloo's threads go back to card 0 after their work. NCCL would leave no context there. */
-static int set_device(int card) {
+/* gloo's threads go back to GPU 0 after their work. NCCL would leave no context there. */
+static int set_device(int gpu) {
     int by_gloo = gloo_stands_in && !on_python_thread();
-    return set_current(by_gloo ? &contexts[card] : runtime_context("cudaSetDevice", card));
+    return set_current(by_gloo ? &contexts[gpu] : runtime_context("cudaSetDevice", gpu));
 }
 
 static int push(struct context *context) {
@@ -166,38 +166,38 @@ static int pop(struct context **handle) {
     return set_current(depth ? pushed[--depth] : NULL);
 }
 
-static int card_of(int *card, const struct context *context) {
-    return check_context(context) ?: GIVE(card, (int)(context - contexts));
+static int gpu_of(int *gpu, const struct context *context) {
+    return check_context(context) ?: GIVE(gpu, (int)(context - contexts));
 }
 
-DRIVER(cuDevicePrimaryCtxRetain, STARTED, (struct context **handle, int card), check_card(card) ?: retain(handle, card))
-DRIVER(cuDevicePrimaryCtxRelease, STARTED, (int card), check_card(card) ?: release(&contexts[card]))
-DRIVER(cuDevicePrimaryCtxSetFlags, STARTED, (int card), check_card(card))
-DRIVER(cuDevicePrimaryCtxGetState, STARTED, (int card, unsigned *flags, int *open),
-       check_card(card) ?: GIVE(flags, 0) ?: GIVE(open, contexts[card].open))
+DRIVER(cuDevicePrimaryCtxRetain, STARTED, (struct context **handle, int gpu), check_gpu(gpu) ?: retain(handle, gpu))
+DRIVER(cuDevicePrimaryCtxRelease, STARTED, (int gpu), check_gpu(gpu) ?: release(&contexts[gpu]))
+DRIVER(cuDevicePrimaryCtxSetFlags, STARTED, (int gpu), check_gpu(gpu))
+DRIVER(cuDevicePrimaryCtxGetState, STARTED, (int gpu, unsigned *flags, int *open),
+       check_gpu(gpu) ?: GIVE(flags, 0) ?: GIVE(open, contexts[gpu].open))
 DRIVER(cuCtxGetCurrent, STARTED, (struct context **handle), GIVE(handle, current))
 DRIVER(cuCtxSetCurrent, STARTED, (struct context *context), (context ? check_context(context) : OK) ?: set_current(context))
 DRIVER(cuCtxPushCurrent, STARTED, (struct context *context), check_context(context) ?: push(context))
 DRIVER(cuCtxPopCurrent, STARTED, (struct context **handle), pop(handle))
-DRIVER(cuCtxGetDevice, STARTED, (int *card), card_of(card, current))
-DRIVER(cuCtxGetDevice_v2, STARTED, (int *card, struct context *context), card_of(card, context ?: current))
+DRIVER(cuCtxGetDevice, STARTED, (int *gpu), gpu_of(gpu, current))
+DRIVER(cuCtxGetDevice_v2, STARTED, (int *gpu, struct context *context), gpu_of(gpu, context ?: current))
 DRIVER(cuCtxGetApiVersion, STARTED, (struct context *context, unsigned *version), check_context(context ?: current) ?: GIVE(version, 3020))
 ALSO_NAMED(cuDevicePrimaryCtxRelease_v2, cuDevicePrimaryCtxRelease)
 ALSO_NAMED(cuDevicePrimaryCtxSetFlags_v2, cuDevicePrimaryCtxSetFlags)
 ALSO_NAMED(cuCtxPushCurrent_v2, cuCtxPushCurrent)
 ALSO_NAMED(cuCtxPopCurrent_v2, cuCtxPopCurrent)
 
-RUNTIME(cudaGetDevice, STARTED, (int *card), GIVE(card, current_card()))
-RUNTIME(cudaSetDevice, STARTED, (int card), check_card(card) ?: set_device(card))
+RUNTIME(cudaGetDevice, STARTED, (int *gpu), GIVE(gpu, current_gpu()))
+RUNTIME(cudaSetDevice, STARTED, (int gpu), check_gpu(gpu) ?: set_device(gpu))
 RUNTIME(cudaSetDeviceFlags, STARTED, (void), OK)
 
 /* For the Python side. */
 
 void simulated_gloo_stands_in(void) { gloo_stands_in = 1; }
 int simulated_started(void) { return tried; }
-int simulated_has_context(int card) { return !check_card(card) && contexts[card].open; }
+int simulated_has_context(int gpu) { return !check_gpu(gpu) && contexts[gpu].open; }
 
 /* What the launch of a kernel would do, for an operator that is computed on the host. */
-int simulated_operator(const char *name, int card) {
-    return use(name, card) ?: check_card(card) ?: (runtime_context(name, card), check_results());
+int simulated_operator(const char *name, int gpu) {
+    return use(name, gpu) ?: check_gpu(gpu) ?: (runtime_context(name, gpu), check_results());
 }

@@ -1,6 +1,6 @@
 /* Error codes in words, and the errors that are the simulator's own limits. */
 #include "simulator.h"
-#include "cards.h"
+#include "gpus.h"
 
 static const struct { int code; const char *driver_name, *runtime_name, *text; } ERRORS[] = {
     {0, "CUDA_SUCCESS", "cudaSuccess", "no error"},
@@ -35,7 +35,7 @@ int refuse(const char *what) {
 }
 
 /* Some libraries ignore a refused launch (cumsum in torch 2.3 does), and the memory that it should
-   have filled would pass for its result. So, as after a fault on a real card, all later work fails. */
+   have filled would pass for its result. So, as after a fault on a real GPU, all later work fails. */
 int skip_work(const char *what) {
     if (!skipped) skipped = strdup(what);
     return refuse(what);
@@ -72,7 +72,7 @@ int cudaGetLastError(void) { int code = cudaPeekAtLastError(); last_error = OK; 
 int cuLogsRegisterCallback(void *callback, void *data, void **handle) { return handle ? GIVE(handle, callback) : OK; }
 int cuLogsUnregisterCallback(void) { return OK; }
 
-/* The profiler asks CUPTI first, and goes on without the cards if that fails. Left to find the
+/* The profiler asks CUPTI first, and goes on without the GPUs if that fails. Left to find the
    failure by itself, CUPTI 13.2 recurses without end. */
 int cuptiSubscribe(void) { return 15; }
 int cuptiGetResultString(int code, const char **text) { return GIVE(text, "CUPTI_ERROR_NOT_INITIALIZED"); }

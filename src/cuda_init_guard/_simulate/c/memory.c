@@ -1,21 +1,21 @@
-/* A card's memory is host memory, with a record of whose each block is. */
+/* A GPU's memory is host memory, with a record of whose each block is. */
 #include "simulator.h"
-#include "cards.h"
+#include "gpus.h"
 #include <search.h>
 #include <sys/mman.h>
 
 enum { PAGE = 2 << 20, ALREADY_REGISTERED = 712, NOT_REGISTERED = 713 };
-enum type { UNKNOWN, PINNED, ON_CARD, MANAGED }; /* As enum cudaMemoryType. */
+enum type { UNKNOWN, PINNED, ON_GPU, MANAGED }; /* As enum cudaMemoryType. */
 
-struct block { char *start; size_t size; enum type type; int card, owned; };
+struct block { char *start; size_t size; enum type type; int gpu, owned; };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *blocks;
-static _Atomic size_t used[MAX_CARDS], peak[MAX_CARDS];
+static _Atomic size_t used[MAX_GPUS], peak[MAX_GPUS];
 
-int any_card_memory(void) {
-    for (int card = 0; card < visible_cards(); card++)
-        if (used[card]) return 1;
+int any_gpu_memory(void) {
+    for (int gpu = 0; gpu < visible_gpus(); gpu++)
+        if (used[gpu]) return 1;
     return 0;
 }
 
@@ -25,14 +25,14 @@ static int compare(const void *left, const void *right) {
     return one->start + one->size <= other->start ? -1 : other->start + other->size <= one->start;
 }
 
-static int record(void *start, size_t size, enum type type, int card, int owned) {
+static int record(void *start, size_t size, enum type type, int gpu, int owned) {
     struct block *block = malloc(sizeof *block), **kept;
     if (!block) return OUT_OF_MEMORY;
-    *block = (struct block){start, size, type, card, owned};
+    *block = (struct block){start, size, type, gpu, owned};
     pthread_mutex_lock(&lock);
     kept = tsearch(block, &blocks, compare);
     int code = !kept ? OUT_OF_MEMORY : *kept != block ? ALREADY_REGISTERED : OK;
-    if (!code && type != PINNED && (used[card] += size) > peak[card]) peak[card] = used[card];
+    if (!code && type != PINNED && (used[gpu] += size) > peak[gpu]) peak[gpu] = used[gpu];
     pthread_mutex_unlock(&lock);
     if (code) free(block);
     return code;
@@ -41,7 +41,7 @@ static int record(void *start, size_t size, enum type type, int card, int owned)
 static struct block find(const void *address) {
     pthread_mutex_lock(&lock);
     struct block **kept = tfind(&(struct block){.start = (char *)address, .size = 1}, &blocks, compare);
-    struct block block = kept ? **kept : (struct block){.card = -2};
+    struct block block = kept ? **kept : (struct block){.gpu = -2};
     pthread_mutex_unlock(&lock);
     return block;
 }
@@ -51,7 +51,7 @@ static int forget(void *start, int owned) {
     struct block **kept = tfind(&(struct block){.start = start, .size = 1}, &blocks, compare);
     struct block *block = kept && (*kept)->start == start && (*kept)->owned == owned ? *kept : NULL;
     if (block) tdelete(block, &blocks, compare);
-    if (block && block->type != PINNED) used[block->card] -= block->size;
+    if (block && block->type != PINNED) used[block->gpu] -= block->size;
     pthread_mutex_unlock(&lock);
     int code = block ? OK : INVALID_VALUE;
     free(block);
@@ -63,13 +63,13 @@ static void *reserve(void *place, size_t size, int protection) {
     return start == MAP_FAILED ? NULL : start;
 }
 
-static int fits(size_t size, int card) { return size <= CARD_MEMORY - used[card]; }
+static int fits(size_t size, int gpu) { return size <= GPU_MEMORY - used[gpu]; }
 
-/* The host pays for a page only when it is written, so a card can be larger than the host. */
+/* The host pays for a page only when it is written, so a GPU can be larger than the host. */
 static int allocate(void **result, size_t size, enum type type) {
     if (!result || !size) return GIVE(result, NULL);
-    void *start = type == PINNED || fits(size, current_card()) ? reserve(NULL, size, PROT_READ | PROT_WRITE) : NULL;
-    return !start ? OUT_OF_MEMORY : record(start, size, type, current_card(), 1) ?: GIVE(result, start);
+    void *start = type == PINNED || fits(size, current_gpu()) ? reserve(NULL, size, PROT_READ | PROT_WRITE) : NULL;
+    return !start ? OUT_OF_MEMORY : record(start, size, type, current_gpu(), 1) ?: GIVE(result, start);
 }
 
 static int release(void *start) {
@@ -78,8 +78,8 @@ static int release(void *start) {
 }
 
 static int room(size_t *available, size_t *total) {
-    if (available) *available = CARD_MEMORY - used[current_card()];
-    if (total) *total = CARD_MEMORY;
+    if (available) *available = GPU_MEMORY - used[current_gpu()];
+    if (total) *total = GPU_MEMORY;
     return OK;
 }
 
@@ -100,21 +100,21 @@ static int fill_words(unsigned *to, unsigned word, size_t count) {
     return OK;
 }
 
-struct attributes { int type, card; void *on_card, *on_host; };
+struct attributes { int type, gpu; void *on_gpu, *on_host; };
 
 static int attributes_of(struct attributes *result, void *address) {
     struct block block = find(address);
-    return GIVE(result, ((struct attributes){block.type, block.card, block.type ? address : NULL, block.type == ON_CARD ? NULL : address}));
+    return GIVE(result, ((struct attributes){block.type, block.gpu, block.type ? address : NULL, block.type == ON_GPU ? NULL : address}));
 }
 
 static int attribute_of(void *result, int attribute, void *address) {
     struct block block = find(address);
     if (!block.type) return INVALID_VALUE;
     switch (attribute) {
-    case 2: return GIVE((int *)result, block.type == PINNED ? PINNED : ON_CARD);
+    case 2: return GIVE((int *)result, block.type == PINNED ? PINNED : ON_GPU);
     case 3: case 4: return GIVE((void **)result, address);
     case 8: return GIVE((int *)result, block.type == MANAGED);
-    case 9: return GIVE((int *)result, block.card);
+    case 9: return GIVE((int *)result, block.gpu);
     default: return refuse("cuPointerGetAttribute");
     }
 }
@@ -126,7 +126,7 @@ static int range_of(void **start, size_t *size, void *address) {
     return block.type ? OK : NOT_FOUND;
 }
 
-DRIVER(cuMemAlloc, CONTEXT, (void **result, size_t size), size ? allocate(result, size, ON_CARD) : INVALID_VALUE)
+DRIVER(cuMemAlloc, CONTEXT, (void **result, size_t size), size ? allocate(result, size, ON_GPU) : INVALID_VALUE)
 DRIVER(cuMemAllocManaged, CONTEXT, (void **result, size_t size), allocate(result, size, MANAGED))
 DRIVER(cuMemAllocHost, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
 DRIVER(cuMemHostAlloc, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
@@ -138,12 +138,12 @@ DRIVER(cuPointerGetAttribute, STARTED, (void *result, int attribute, void *addre
 ALSO_NAMED(cuMemAlloc_v2, cuMemAlloc) ALSO_NAMED(cuMemAllocHost_v2, cuMemAllocHost) ALSO_NAMED(cuMemFree_v2, cuMemFree)
 ALSO_NAMED(cuMemGetInfo_v2, cuMemGetInfo) ALSO_NAMED(cuMemGetAddressRange_v2, cuMemGetAddressRange)
 
-RUNTIME(cudaMalloc, CONTEXT, (void **result, size_t size), allocate(result, size, ON_CARD))
-RUNTIME(cudaMallocAsync, CONTEXT, (void **result, size_t size), allocate(result, size, ON_CARD))
+RUNTIME(cudaMalloc, CONTEXT, (void **result, size_t size), allocate(result, size, ON_GPU))
+RUNTIME(cudaMallocAsync, CONTEXT, (void **result, size_t size), allocate(result, size, ON_GPU))
 RUNTIME(cudaMallocManaged, CONTEXT, (void **result, size_t size), allocate(result, size, MANAGED))
 RUNTIME(cudaMallocHost, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
 RUNTIME(cudaHostAlloc, CONTEXT, (void **result, size_t size), allocate(result, size, PINNED))
-RUNTIME(cudaHostRegister, CONTEXT, (void *start, size_t size), start && size ? record(start, size, PINNED, current_card(), 0) : INVALID_VALUE)
+RUNTIME(cudaHostRegister, CONTEXT, (void *start, size_t size), start && size ? record(start, size, PINNED, current_gpu(), 0) : INVALID_VALUE)
 RUNTIME(cudaHostUnregister, STARTED, (void *start), forget(start, 0) ? NOT_REGISTERED : OK)
 RUNTIME(cudaHostGetDevicePointer, CONTEXT, (void **result, void *address), find(address).type ? GIVE(result, address) : INVALID_VALUE)
 RUNTIME(cudaFree, start ? STARTED : CONTEXT, (void *start), release(start)) /* cudaFree(0) asks for a context. */
@@ -161,44 +161,44 @@ AND_ASYNC(DRIVER, cuMemsetD8, (void *to, unsigned char byte, size_t size), fill(
 AND_ASYNC(DRIVER, cuMemsetD32, (unsigned *to, unsigned word, size_t count), fill_words(to, word, count))
 ALSO_NAMED(cuMemsetD8_v2, cuMemsetD8) ALSO_NAMED(cuMemsetD32_v2, cuMemsetD32)
 AND_ASYNC(RUNTIME, cudaMemcpy, (void *to, void *from, size_t size), copy(to, from, size))
-AND_ASYNC(RUNTIME, cudaMemcpyPeer, (void *to, int card, void *from, int other, size_t size),
-          check_card(card) ?: check_card(other) ?: copy(to, from, size))
+AND_ASYNC(RUNTIME, cudaMemcpyPeer, (void *to, int gpu, void *from, int other, size_t size),
+          check_gpu(gpu) ?: check_gpu(other) ?: copy(to, from, size))
 AND_ASYNC(RUNTIME, cudaMemset, (void *to, int byte, size_t size), fill(to, byte, size))
 
-/* Pools, for torch's cudaMallocAsync backend. A card has one, whose handle is its index plus one. */
+/* Pools, for torch's cudaMallocAsync backend. A GPU has one, whose handle is its index plus one. */
 
 enum { THRESHOLD = 4, RESERVED_NOW, RESERVED_PEAK, USED_NOW, USED_PEAK };
 
-static int pool_figure(size_t card, int attribute, void *result) {
+static int pool_figure(size_t gpu, int attribute, void *result) {
     if (attribute < THRESHOLD) return GIVE((int *)result, 1);
-    return GIVE((size_t *)result, attribute == RESERVED_PEAK || attribute == USED_PEAK ? peak[card] : used[card]);
+    return GIVE((size_t *)result, attribute == RESERVED_PEAK || attribute == USED_PEAK ? peak[gpu] : used[gpu]);
 }
 
-RUNTIME(cudaDeviceGetDefaultMemPool, STARTED, (size_t *pool, int card), check_card(card) ?: GIVE(pool, card + 1))
-RUNTIME(cudaMemPoolGetAttribute, STARTED, (size_t pool, int attribute, void *result), check_card(pool - 1) ?: pool_figure(pool - 1, attribute, result))
+RUNTIME(cudaDeviceGetDefaultMemPool, STARTED, (size_t *pool, int gpu), check_gpu(gpu) ?: GIVE(pool, gpu + 1))
+RUNTIME(cudaMemPoolGetAttribute, STARTED, (size_t pool, int attribute, void *result), check_gpu(pool - 1) ?: pool_figure(pool - 1, attribute, result))
 RUNTIME(cudaMemPoolSetAttribute, STARTED, (size_t pool, int attribute),
-        check_card(pool - 1) ?: attribute == RESERVED_PEAK || attribute == USED_PEAK ? (peak[pool - 1] = used[pool - 1], OK) : OK)
+        check_gpu(pool - 1) ?: attribute == RESERVED_PEAK || attribute == USED_PEAK ? (peak[pool - 1] = used[pool - 1], OK) : OK)
 RUNTIME(cudaMemPoolSetAccess, STARTED, (void), OK)
 RUNTIME(cudaMemPoolTrimTo, STARTED, (void), OK)
-RUNTIME(cudaDeviceGetGraphMemAttribute, STARTED, (int card, int attribute, size_t *bytes), check_card(card) ?: GIVE(bytes, 0))
-RUNTIME(cudaDeviceSetGraphMemAttribute, STARTED, (int card), check_card(card))
+RUNTIME(cudaDeviceGetGraphMemAttribute, STARTED, (int gpu, int attribute, size_t *bytes), check_gpu(gpu) ?: GIVE(bytes, 0))
+RUNTIME(cudaDeviceSetGraphMemAttribute, STARTED, (int gpu), check_gpu(gpu))
 
 /* Virtual memory, for torch's expandable segments. The pages belong to the address, not to the
    handle, so a handle can be mapped only once. */
 
-struct pages { int card, mapped; };
-struct page_properties { int type, handle_types, place, card; };
+struct pages { int gpu, mapped; };
+struct page_properties { int type, handle_types, place, gpu; };
 
 static int create_pages(struct pages **result, size_t size, const struct page_properties *wanted) {
-    if (!result || !wanted || check_card(wanted->card)) return INVALID_VALUE;
-    if (!fits(size, wanted->card) || !(*result = malloc(sizeof **result))) return OUT_OF_MEMORY;
-    return GIVE(*result, ((struct pages){wanted->card, 0}));
+    if (!result || !wanted || check_gpu(wanted->gpu)) return INVALID_VALUE;
+    if (!fits(size, wanted->gpu) || !(*result = malloc(sizeof **result))) return OUT_OF_MEMORY;
+    return GIVE(*result, ((struct pages){wanted->gpu, 0}));
 }
 
 static int map(void *start, size_t size, struct pages *pages) {
     if (!start || !pages) return INVALID_VALUE;
     if (pages->mapped++) return refuse("a second cuMemMap of one handle");
-    return mprotect(start, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : record(start, size, ON_CARD, pages->card, 0);
+    return mprotect(start, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : record(start, size, ON_GPU, pages->gpu, 0);
 }
 
 static int unmap(char *start, size_t size) {

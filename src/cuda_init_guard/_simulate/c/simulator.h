@@ -35,10 +35,10 @@ enum need { STARTED, CONTEXT, RESULTS };
 extern _Atomic int forked, runtime_failure;
 int enter_driver(const char *call, enum need need);
 int enter_runtime(const char *call, enum need need);
-int check_card(int card);
-int current_card(void);
-int physical_card(int card);
-int visible_cards(void);
+int check_gpu(int gpu);
+int current_gpu(void);
+int physical_gpu(int gpu);
+int visible_gpus(void);
 
 /* errors.c */
 int keep_error(int code);
@@ -47,12 +47,12 @@ int skip_work(const char *what);
 int check_results(void);
 
 /* memory.c */
-int any_card_memory(void);
+int any_gpu_memory(void);
 
 /* witness.c */
 extern int watching_uses;
 int on_python_thread(void);
-void witness(const char *kind, const char *call, int card);
+void witness(const char *kind, const char *call, int gpu);
 void witness_refusal(const char *call);
 void witness_limit(const char *call);
 

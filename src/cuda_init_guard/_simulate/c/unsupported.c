@@ -62,9 +62,9 @@ int cuGetExportTable(const void **table) {
     const char *file = dladdr(__builtin_return_address(0), &place) ? file_of(&place) : "a library";
     if (table) *table = NULL;
     if (forked) return NOT_INITIALIZED; /* The runtime's cuInit follows, and is refused. */
-    if (strstr(file, "libcupti")) return UNSUPPORTED; /* The profiler goes on without the cards. */
+    if (strstr(file, "libcupti")) return UNSUPPORTED; /* The profiler goes on without the GPUs. */
     snprintf(what, sizeof what, "the CUDA runtime inside %.200s", file);
-    return any_card_memory() ? skip_work(what) : refuse(what);
+    return any_gpu_memory() ? skip_work(what) : refuse(what);
 }
 
 /* From these versions on, a name stands for a function with other parameters. */

@@ -9,7 +9,7 @@ struct python python;
 int watching_uses;
 
 struct error { void *type, *value, *traceback; };
-struct event { struct event *next; const char *kind; int card; char call[NAME_SIZE]; };
+struct event { struct event *next; const char *kind; int gpu; char call[NAME_SIZE]; };
 
 static void *listener, *has_caller;
 static __thread int listening;
@@ -50,7 +50,7 @@ static int program_is_calling(void) {
 }
 
 /* Needs the GIL. Answers whether the event is dealt with. */
-static int tell(const char *kind, const char *call, int card, int only_with_caller) {
+static int tell(const char *kind, const char *call, int gpu, int only_with_caller) {
     struct error earlier; /* A destructor can call CUDA while an exception is on its way. */
     python.PyErr_Fetch(&earlier.type, &earlier.value, &earlier.traceback);
     /* A collection could free a tensor, and so enter an allocator that is in the middle of this call. */
@@ -61,7 +61,7 @@ static int tell(const char *kind, const char *call, int card, int only_with_call
     void *callback = listener;
     if (told && callback) {
         python.Py_IncRef(callback);
-        void *result = python.PyObject_CallFunction(callback, "ssi", kind, call, card);
+        void *result = python.PyObject_CallFunction(callback, "ssi", kind, call, gpu);
         if (!result) postpone_error();
         python.Py_DecRef(result), python.Py_DecRef(callback);
     }
@@ -78,7 +78,7 @@ static void tell_waiting(void) {
         if (event) waiting = event->next;
         pthread_mutex_unlock(&lock);
         if (!event) break;
-        tell(event->kind, event->call, event->card, 0);
+        tell(event->kind, event->call, event->gpu, 0);
         free(event);
     }
 }
@@ -96,10 +96,10 @@ static int catch_up(void *unused) {
 }
 
 /* The main thread is usually waiting for such a thread, in backward() or in a collective. */
-static void leave_for_main_thread(const char *kind, const char *call, int card) {
+static void leave_for_main_thread(const char *kind, const char *call, int gpu) {
     struct event *event = calloc(1, sizeof *event), **end = &waiting;
     if (!event) return;
-    event->kind = kind, event->card = card;
+    event->kind = kind, event->gpu = gpu;
     snprintf(event->call, NAME_SIZE, "%s", call);
     pthread_mutex_lock(&lock);
     while (*end) end = &(*end)->next;
@@ -108,18 +108,18 @@ static void leave_for_main_thread(const char *kind, const char *call, int card) 
 }
 
 /* No lock of the simulator's is held here. For the caller's locks, see rescue.c. */
-void witness(const char *kind, const char *call, int card) {
+void witness(const char *kind, const char *call, int gpu) {
     if (!listener || listening || python.Py_IsFinalizing()) return;
     int told = 0;
     if (on_python_thread()) {
         void *rescue = begin_rescue();
         int gil = python.PyGILState_Ensure();
-        told = tell(kind, call, card, !on_main_thread());
+        told = tell(kind, call, gpu, !on_main_thread());
         python.PyGILState_Release(gil);
         end_rescue(rescue);
     }
     /* A use by a library's own thread only carries on what the program asked for. */
-    if (!told && strcmp(kind, "use")) leave_for_main_thread(kind, call, card);
+    if (!told && strcmp(kind, "use")) leave_for_main_thread(kind, call, gpu);
     if (waiting || interruption.type) python.Py_AddPendingCall(catch_up, NULL);
 }
 
@@ -137,7 +137,7 @@ void witness_limit(const char *call) {
     char **kept = tsearch(name, &limits_sent, compare_names);
     int first = kept && *kept == name;
     pthread_mutex_unlock(&lock);
-    if (first) witness("limit", call, current_card());
+    if (first) witness("limit", call, current_gpu());
     else free(name);
 }
 

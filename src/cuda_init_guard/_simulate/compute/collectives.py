@@ -7,7 +7,7 @@ import sys
 from functools import partialmethod
 from typing import Any
 
-from cuda_init_guard._simulate.compute import card, kernels, torch
+from cuda_init_guard._simulate.compute import gpu, kernels, torch
 
 _c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
 _batches: dict[Any, list[Any]] = {}  # Group -> the work begun since it started coalescing.
@@ -21,7 +21,7 @@ def _finished(tensors: list[Any]) -> Any:
 
 def _reduce(method: Any, group: Any, tensors: list[Any], options: Any) -> Any:
     if options.reduceOp == _c10d.ReduceOp.PREMUL_SUM:
-        card.refuse("NCCL's PREMUL_SUM")
+        gpu.refuse("NCCL's PREMUL_SUM")
     if options.reduceOp != _c10d.ReduceOp.AVG:
         return method(group, tensors, options)
     summing = type(options)()

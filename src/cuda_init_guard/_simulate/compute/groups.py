@@ -16,7 +16,7 @@ def install() -> None:
 
         Options = c10d.ProcessGroupNCCL.Options
 
-        def __init__(self, store: Any, rank: int, size: int, options: Any, *_card: Any) -> None:
+        def __init__(self, store: Any, rank: int, size: int, options: Any, *_gpu: Any) -> None:
             if witness.library().simulated_find_python():
                 witness.library().simulated_gloo_stands_in()
             super().__init__(store, rank, size, timeout=options._timeout)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
-from cuda_init_guard._simulate.compute import card, kernels, torch
+from cuda_init_guard._simulate.compute import gpu, kernels, torch
 
 # Operator -> its arguments that may lie on another device. So may any CPU scalar that is only read.
 _ANYWHERE = {
@@ -97,7 +97,7 @@ class OnHost:
             generator = named.get("generator")
             if generator:
                 named["generator"] = None
-            with card.drawing(device, generator) if schema.is_random else nullcontext():
+            with gpu.drawing(device, generator) if schema.is_random else nullcontext():
                 try:
                     return self._compute(named, len(args), device)
                 except RuntimeError as error:
@@ -106,24 +106,24 @@ class OnHost:
                     kind = str(error).rpartition(" ")[2]
                     if kind not in ("'Half'", "'BFloat16'", "'ComplexHalf'") and "8_e" not in kind:
                         raise
-                card.refuse(f"{self._name} for {kind}")
+                gpu.refuse(f"{self._name} for {kind}")
 
     def _launch(self, named: dict[str, Any]) -> Any:
-        """The card that the operator runs on."""
+        """The GPU that the operator runs on."""
         bound: dict[Any, None] = {}
-        cards: dict[Any, None] = {}
+        gpus: dict[Any, None] = {}
         for name, value in named.items():
             for tensor in _tensors(value):
                 if tensor.is_cuda:
-                    cards[tensor.device] = None
+                    gpus[tensor.device] = None
                 scalar = tensor.is_cpu and not tensor.dim() and name not in self._schema.written
                 if not scalar and name not in self._schema.anywhere:
                     bound[tensor.device] = None
-        for device in cards:
-            card.launch(self._name, device)
-        if len(devices := {**cards, **bound}) > 1 and bound:
+        for device in gpus:
+            gpu.launch(self._name, device)
+        if len(devices := {**gpus, **bound}) > 1 and bound:
             raise _MixedDevicesError(*devices)
-        return next(iter(cards))
+        return next(iter(gpus))
 
     def _one_by_one(self, named: dict[str, Any]) -> Any:
         """The lists of a foreach operator may span devices, as long as each position does not."""
@@ -153,7 +153,7 @@ class OnHost:
                 result = self._call(self._on_host(named, views), positional)
             for tensor in written:
                 views.write_back(tensor)
-            return _map(lambda tensor: views.on_card(tensor, device), result)
+            return _map(lambda tensor: views.on_gpu(tensor, device), result)
 
     def _on_host(self, named: dict[str, Any], views: "_Views") -> dict[str, Any]:
         on_host = {name: _map(views.on_host, value) for name, value in named.items()}
@@ -161,7 +161,7 @@ class OnHost:
             if isinstance(number := on_host.get(name), _NUMBERS):
                 other = [t for n in self._schema.strict for t in _tensors(named.get(n))]
                 dtype = torch.result_type(other[0], number) if other else None
-                on_host[name] = torch.tensor(number, dtype=dtype, device=card.CPU)
+                on_host[name] = torch.tensor(number, dtype=dtype, device=gpu.CPU)
         return on_host
 
 
@@ -177,7 +177,7 @@ class ThroughHost(OnHost):
             return tensor.to(place, dtype if low and tensor.is_floating_point() else None)
 
         with torch._C._DisableAutocast():
-            down = {n: _map(lambda t: move(t, card.CPU, torch.float), v) for n, v in named.items()}
+            down = {n: _map(lambda t: move(t, gpu.CPU, torch.float), v) for n, v in named.items()}
             return _map(lambda t: move(t, device, torch.half), self._call(down, positional))
 
 
@@ -192,7 +192,7 @@ class _Views:
 
     def on_host(self, tensor: Any) -> Any:
         if id(tensor) not in self._views:
-            view = card.host_view(tensor, self._storages) if tensor.is_cuda else tensor
+            view = gpu.host_view(tensor, self._storages) if tensor.is_cuda else tensor
             if tensor.is_cuda and id(tensor) in self._growing:
                 view = view.clone()
             self._views[id(tensor)], self._originals[id(view)] = view, tensor
@@ -205,8 +205,8 @@ class _Views:
                 tensor.untyped_storage(), tensor.storage_offset(), view.shape, view.stride()
             )
         if view.data_ptr() != tensor.data_ptr() or view.stride() != tensor.stride():
-            card.host_view(tensor, {}).copy_(view.clone())
+            gpu.host_view(tensor, {}).copy_(view.clone())
 
-    def on_card(self, result: Any, device: Any) -> Any:
+    def on_gpu(self, result: Any, device: Any) -> Any:
         original = self._originals.get(id(result))
-        return card.upload(result, device) if original is None else original
+        return gpu.upload(result, device) if original is None else original

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from cuda_init_guard._simulate.compute import card, collectives, kernels, peers, torch
+from cuda_init_guard._simulate.compute import collectives, gpu, kernels, peers, torch
 from cuda_init_guard._simulate.compute.host import OnHost, ThroughHost
 from cuda_init_guard._simulate.compute.twins import PREFERRED, WHERE_MISSING
 
@@ -62,4 +62,4 @@ def _stand_in(name: str) -> kernels.Kernel:
 
 
 def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
-    card.refuse(name)
+    gpu.refuse(name)

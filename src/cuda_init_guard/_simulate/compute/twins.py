@@ -6,7 +6,7 @@ Each takes its operator's arguments, as CPU tensors.
 from functools import partial
 from typing import Any
 
-from cuda_init_guard._simulate.compute import card, kernels, torch
+from cuda_init_guard._simulate.compute import gpu, kernels, torch
 
 aten = torch.ops.aten
 
@@ -20,7 +20,7 @@ def _softmax_backward(operator: Any, gradient: Any, output: Any, dim: int, dtype
 
 
 def _batch_norm(*args: Any) -> Any:
-    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8, device=card.CPU)
+    return *aten.native_batch_norm(*args), torch.empty(0, dtype=torch.uint8, device=gpu.CPU)
 
 
 def _batch_norm_backward(values: Any, gradient: Any, *rest: Any) -> Any:
@@ -140,7 +140,7 @@ WHERE_MISSING: dict[str, kernels.Kernel] = {
     "aten::_use_cudnn_ctc_loss": lambda *_: False,
     "aten::_use_miopen_ctc_loss": lambda *_: False,
     # It only moves the weights closer together, and nobody keeps its result.
-    "aten::_cudnn_rnn_flatten_weight": lambda *_: torch.empty(0, device=card.CPU),
+    "aten::_cudnn_rnn_flatten_weight": lambda *_: torch.empty(0, device=gpu.CPU),
     "aten::batch_norm_stats": _stats,
     "aten::batch_norm_gather_stats_with_counts": _gather_stats,
     "aten::batch_norm_elemt": _normalize,

@@ -6,9 +6,8 @@ from typing import Any
 
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._policy.verdict import check_baseline, judge
-from cuda_init_guard._settings import Settings
+from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import parse
-from cuda_init_guard._settings.sources import load
 from cuda_init_guard._tools.check import evidence, optional, passes
 from cuda_init_guard._tools.check.jobs import Job
 from cuda_init_guard._tools.check.modules import module_name

@@ -10,8 +10,8 @@ from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 
-from cuda_init_guard._journal import records
-from cuda_init_guard._journal.writer import Writer
+from cuda_init_guard._audit import records
+from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._model.touch import Touch
 from cuda_init_guard._process import session as sessions
 from cuda_init_guard._process import startup

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from cuda_init_guard._audit.journal import SUFFIX, Writer
+from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._journal import Run
-from cuda_init_guard._journal.reader import Reader
-from cuda_init_guard._journal.writer import SUFFIX, Writer
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._rules import absorber_of
+from cuda_init_guard._run import Run
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._tools.check import optional
 from cuda_init_guard._tools.check.jobs import Outcome

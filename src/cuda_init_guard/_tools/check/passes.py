@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-from cuda_init_guard._journal import QUIET
+from cuda_init_guard._run import QUIET
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._system import platform
 from cuda_init_guard._tools import launch

@@ -31,7 +31,7 @@ def _cuda_works(session: Session) -> bool:
     session.close()
     with suppress(OSError):
         status = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuInit(0)
-        # A real card may have no device file that gives it away.
+        # A real GPU may have no device file that gives it away.
         if status == _NOT_INITIALIZED or (status == _SUCCESS and machine_gpus() != "simulated"):
             return False
     try:

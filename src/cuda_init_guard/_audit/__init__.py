@@ -1,0 +1,1 @@
+"""What earns "clean": evidence that every process was watched to its end."""

@@ -1,0 +1,164 @@
+"""`check --recursive` shares imports, and finds what fresh interpreters find."""
+
+import pytest
+
+from cuda_init_guard._system.machine import GPUS_VARIABLE
+from support import CU_INIT, SIMULATED, simulator_variables
+
+COUNTED = "open('log', 'a').write('x')"
+FIELDS = "fingerprint", "count", "first", "chain", "effects", "entries", "modules"
+
+
+def write_package(project, modules):
+    """Returns the names. One that ends in "/" is a package."""
+    for name, source in modules.items():
+        project.write(f"{name}__init__.py" if name.endswith("/") else f"{name}.py", source)
+    return [name.strip("/").replace("/", ".") for name in modules]
+
+
+def compare(project, modules, *flags):
+    """Returns the recursive result, and how often it ran the COUNTED lines."""
+    names = write_package(project, modules)
+    project.write("log")
+    shared = project.check("-r", "pkg", *flags)
+    imports = len(project.read("log"))
+    fresh = project.check(*names, *flags)
+    assert (shared.status, shared.sites()) == (fresh.status, fresh.sites())
+    assert shared.report["conditions"]["imports"] == len(names)
+    for field in FIELDS:
+        assert [f[field] for f in shared.findings] == [f[field] for f in fresh.findings]
+    return shared, imports
+
+
+def test_a_package_is_imported_once(project):
+    project.modules(backend=f"{CU_INIT}  # culprit: early-init")
+    modules = {
+        "pkg/": f"{COUNTED}\nfrom . import loaded",
+        "pkg/a": "import backend",
+        "pkg/loaded/": "",
+        "pkg/loaded/b": "import pkg.a",
+        "pkg/sub/": f"{COUNTED}\nimport backend",
+        "pkg/sub/c": "",
+        "pkg/z": "",
+    }
+    result, imports = compare(project, modules, *SIMULATED)
+    project.assert_marked(result)
+    assert result.findings[0]["modules"] == ["pkg.a", "pkg.loaded.b", "pkg.sub", "pkg.sub.c"]
+    assert imports == 2
+
+
+def test_a_package_that_started_the_driver_changes_nothing_for_its_modules(project):
+    works = "import ctypes; assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0"
+    works += "  # culprit: early-init"
+    modules = {
+        "pkg/": f"{COUNTED}; {CU_INIT}  # culprit: early-init",
+        "pkg/a": works,
+        "pkg/b": works,
+    }
+    result, imports = compare(project, modules, *SIMULATED)
+    project.assert_marked(result)
+    assert imports == 1
+
+
+def test_a_real_driver_is_never_copied_once_started_and_its_lines_are_traced(project):
+    # Without the variable, the guard takes the loaded driver for a real one.
+    forget = f"os.environ.pop({GPUS_VARIABLE!r})"
+    project.write(
+        "site/sitecustomize.py", f"import os, sys\nif sys.orig_argv[2].endswith('.child'): {forget}"
+    )
+    project.variables |= simulator_variables("9.0") | {"PYTHONPATH": str(project.folder / "site")}
+    modules = {
+        "pkg/": "",
+        "pkg/a": f"\nimport os\n{CU_INIT}  # culprit: early-init",
+        "pkg/sub/": f"{COUNTED}\n{CU_INIT}  # culprit: early-init",
+        "pkg/sub/b": "",
+        "pkg/sub/c": "",
+    }
+    result, imports = compare(project, modules)
+    project.assert_marked(result)
+    assert imports == 2 * 3  # Once more to find the line.
+
+
+def test_a_package_that_fails_fails_once_for_all_its_modules(project):
+    modules = {"pkg/": f"{COUNTED}; import absent", "pkg/a": "", "pkg/b": ""}
+    result, imports = compare(project, modules)
+    assert (result.status, imports) == (2, 1)
+    assert "`import pkg` (and 2 more) raised" in result.notes
+
+
+def test_a_package_with_a_thread_is_not_copied(project):
+    modules = {
+        "pkg/": f"""
+        from concurrent.futures import ThreadPoolExecutor
+        POOL = ThreadPoolExecutor(1)
+        POOL.submit(int).result()
+        {COUNTED}
+        """,
+        "pkg/a": "import pkg; pkg.POOL.submit(int).result()",
+    }
+    result, imports = compare(project, modules)
+    assert (result.status, imports) == (0, 2)
+
+
+def test_a_module_that_crashes_only_in_a_copy_gets_a_fresh_interpreter(project):
+    modules = {
+        "pkg/": "import os; PID = os.getpid()",
+        "pkg/a": f"import os, pkg\nif os.getpid() != pkg.PID: os.abort()\n{CU_INIT}",
+    }
+    result, _ = compare(project, modules, *SIMULATED)
+    assert (result.status, result.sites()) == (1, ["early-init pkg/a.py:3"])
+
+
+def test_a_package_runs_no_fork_hook_for_its_copies(project):
+    hook = "import os; os.register_at_fork(after_in_child=lambda: os.environ.update(FORKED='1'))"
+    modules = {"pkg/": hook, "pkg/a": f"import os\nif 'FORKED' not in os.environ: {CU_INIT}"}
+    assert compare(project, modules, *SIMULATED)[0].status == 1
+
+
+@pytest.mark.torch
+def test_a_module_that_configures_torch_runs_before_it(project):
+    modules = {
+        "pkg/": "",
+        "pkg/a": "import torch",
+        "pkg/b": f"import sys\nif 'torch' in sys.modules: {COUNTED}",
+        "pkg/c": """
+        import os, sys
+        os.environ["TORCH_SHOW_CPP_STACKTRACES"] = "1"
+        assert "torch" not in sys.modules
+        """,
+    }
+    write_package(project, modules)
+    assert project.check("-r", "pkg", "-j", "1").status == 0
+    assert project.read("log") == "x"
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags"),
+    [
+        pytest.param(None, SIMULATED, marks=pytest.mark.torch),
+        pytest.param("torch214", SIMULATED, marks=pytest.mark.cuda_build),
+        pytest.param("torch23", (), marks=[pytest.mark.cuda_build, pytest.mark.no_gpu]),
+    ],
+)
+def test_a_package_that_touched_torch_changes_nothing_for_its_modules(project, environment, flags):
+    if environment:
+        project.use(environment)
+    modules = {
+        "pkg/": f"""
+        import numpy, torch
+        GPU = torch.cuda.is_available() and torch.cuda.get_device_capability()
+        SQUARE = numpy.ones((300, 300)); SQUARE @ SQUARE
+        {COUNTED}
+        """,
+        "pkg/a": """
+        import pkg, torch
+        assert not torch.cuda._is_in_bad_fork()
+        assert torch.cuda.is_available() == torch.cuda.is_initialized() == bool(pkg.GPU)
+        if pkg.GPU: torch.cuda.current_device()
+        pkg.SQUARE @ pkg.SQUARE
+        """,
+    }
+    result, imports = compare(project, modules, *flags)
+    assert result.status == 1
+    assert imports == 1
+    assert len(result.findings) == (3 if flags else 2)

@@ -1,0 +1,177 @@
+"""What the stand-in driver tells a listener, and that listening changes nothing."""
+
+import ast
+import textwrap
+
+import pytest
+
+from support import simulator_variables
+
+LISTENER = """\
+import ctypes, os, signal, sys, threading, time
+from cuda_init_guard._simulate import witness
+driver, slot, events = ctypes.CDLL("libcuda.so.1"), ctypes.byref(ctypes.c_int64()), []
+def note(kind, call, gpu):
+    events.append((kind, call, gpu, sys._getframe(1).f_lineno - 7))
+def show(*more): print([*events, *more], flush=True); events.clear()
+witness.listen(note)
+"""
+
+
+def shown(project, code, **variables):
+    """What each show() printed. An event ends with its line, counted from the top of `code`."""
+    project.write("main.py", LISTENER + textwrap.dedent(code).lstrip("\n"))
+    result = project.python("main.py", env=simulator_variables("9.0,9.0") | variables)
+    assert (result.status, result.err) == (0, "")
+    return [ast.literal_eval(line) for line in result.out.splitlines()]
+
+
+def test_starts_contexts_and_limits_come_once_with_their_line(project):
+    code = """
+        show(driver.cuDeviceGetCount(slot), witness.started())
+        driver.cudaGetDeviceCount(slot); driver.cuInit(0); driver.cudaGetDevice(slot)
+        show(witness.started(), witness.contexts())
+        driver.cudaSetDevice(1); driver.cudaMalloc(slot, 8); driver.cudaSetDevice(2)
+        worker = threading.Thread(target=lambda: driver.cudaMalloc(slot, 8))
+        worker.start(); worker.join()
+        driver.cuGraphCreate(slot, 0); driver.cuGraphCreate(slot, 0); driver.cudaGraphCreate()
+        show(witness.contexts())
+        """
+    assert shown(project, code) == [
+        [3, False],
+        [("start", "cudaGetDeviceCount", -1, 2), True, []],
+        [
+            ("context", "cudaSetDevice", 1, 4),
+            ("context", "cudaMalloc", 0, 5),
+            ("limit", "cuGraphCreate", 1, 7),
+            ("limit", "cudaGraphCreate", 1, 7),
+            [0, 1],
+        ],
+    ]
+
+
+def test_uses_are_sent_only_while_watched_and_never_from_the_listener(project):
+    code = """
+        witness.watch_uses(True); driver.cuDeviceGetCount(slot); driver.cuInit(0)
+        driver.cuInit(0); driver.cudaGetDevice(slot); driver.cudaGetLastError(); witness.contexts()
+        witness.watch_uses(False); driver.cudaGetDevice(slot)
+        show()
+        witness.listen(lambda *event: events.append((event, driver.cudaSetDevice(1))))
+        witness.watch_uses(True); driver.cuDeviceGetCount(slot)
+        witness.listen(None); driver.cudaSetDevice(0)
+        show()
+        """
+    assert shown(project, code) == [
+        [("start", "cuInit", -1, 1), ("use", "cuInit", 0, 2), ("use", "cudaGetDevice", 0, 2)],
+        [(("use", "cuDeviceGetCount", -1), 0)],
+    ]
+
+
+def test_a_forked_child_is_refused_once_until_asked_again(project):
+    code = """
+        driver.cudaSetDevice(0); events.clear()
+        if not os.fork():
+            show(witness.started(), witness.contexts())
+            codes = driver.cudaMalloc(slot, 8), driver.cuInit(0)
+            witness.watch_uses(True); driver.cuGraphCreate(); driver.cuInit(0)
+            show(codes); os._exit(0)
+        os.wait()
+        """
+    assert shown(project, code) == [
+        [False, []],
+        [("refused", "cudaMalloc", -1, 4), ("refused", "cuGraphCreate", -1, 5), (3, 3)],
+    ]
+
+
+def test_a_start_that_finds_no_gpu_is_sent_and_only_the_runtime_keeps_its_failure(project):
+    code = """
+        show(driver.cudaGetDeviceCount(slot), witness.started(), driver.cuDeviceGetCount(slot))
+        os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+        show(driver.cuInit(0), driver.cudaGetDeviceCount(slot))
+        """
+    assert shown(project, code, CUDA_VISIBLE_DEVICES="") == [
+        [("start", "cudaGetDeviceCount", -1, 1), 100, True, 3],
+        [0, 100],
+    ]
+
+
+def test_a_thread_without_python_leaves_its_events_for_the_main_thread(project):
+    code = """
+        libc, thread = ctypes.CDLL(None), ctypes.c_ulong(); start = libc.pthread_create
+        for call in (driver.cudaDeviceSynchronize, driver.cuGraphCreate):
+            start(ctypes.byref(thread), None, call, None); libc.pthread_join(thread, None)
+        show()
+        """
+    [events] = shown(project, code)
+    assert events == [
+        ("start", "cudaDeviceSynchronize", -1, 3),
+        ("context", "cudaDeviceSynchronize", 0, 3),
+        ("limit", "cuGraphCreate", 0, 3),
+    ]
+
+
+def test_an_exception_from_a_signal_handler_reaches_the_program(project):
+    code = """
+        def ring(*_): raise TimeoutError("too slow", 5)
+        def interrupted(kind, call, gpu):
+            events.append(kind)
+            if kind == "start": signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, ring); witness.listen(interrupted)
+        try: driver.cudaSetDevice(1); time.sleep(0)
+        except TimeoutError as error: show(error.args, witness.contexts())
+        """
+    assert shown(project, code) == [["start", "context", ("too slow", 5), [1]]]
+
+
+@pytest.mark.parametrize("caller", ["CDLL", "PyDLL"])
+def test_a_thread_that_keeps_the_gil_while_it_waits_for_the_callers_lock(project, caller):
+    project.write(
+        "locked.c",
+        """
+        #include <pthread.h>
+        int cuInit(unsigned);
+        static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+        int start(void) {
+            pthread_mutex_lock(&lock);
+            int code = cuInit(0);
+            pthread_mutex_unlock(&lock);
+            return code;
+        }
+        """,
+    )
+    assert project.call("cc", "-shared", "-fPIC", "-olocked.so", "locked.c").status == 0
+    code = f"""
+        signal.alarm(60)
+        rival = threading.Thread(target=ctypes.PyDLL("./locked.so").start)
+        def slow(*event): rival.start(); time.sleep(0.1); events.append(event)
+        witness.listen(slow)
+        show(ctypes.{caller}("./locked.so").start(), rival.join())
+        """
+    # A thread must exist before the call for there to be a rival at all.
+    idle = "        threading.Thread(target=time.sleep, args=[60], daemon=True).start()"
+    assert shown(project, idle + code) == [[("start", "cuInit", -1), 0, None]]
+
+
+def test_a_call_after_the_interpreter_has_ended_is_not_sent(project):
+    code = """
+        show(ctypes.CDLL(None).__cxa_atexit(driver.cudaDeviceSynchronize, None, None))
+        """
+    assert shown(project, code) == [[0]]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({}, ""),
+        ({"LD_PRELOAD": ""}, "The simulated libcuda.so.1 is not loaded."),
+        ({"LD_PRELOAD": "libcuda.so.1"}, "The simulated libnvidia-ml.so.1 is not loaded."),
+        ({"LD_PRELOAD": "./libcuda.so.1"}, "Another libcuda.so.1 is loaded in place of the"),
+        ({"_CUDA_INIT_GUARD_CARDS": "nine"}, "was loaded with other GPUs than 'nine'."),
+    ],
+)
+def test_fault_says_why_the_gpus_are_not_there(project, change, words):
+    project.write("other.c", "int cuInit(void) { return 0; }")
+    project.call("cc", "-shared", "-Wl,-soname,libcuda.so.1", "-olibcuda.so.1", "other.c")
+    code = "from cuda_init_guard._simulate import witness; print(witness.fault(), end='')"
+    result = project.python("-c", code, env=simulator_variables("9.0") | change)
+    assert (result.status, words in result.out, bool(result.out)) == (0, True, bool(words))
