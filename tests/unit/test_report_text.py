@@ -9,7 +9,7 @@ from cuda_init_guard import _report
 from cuda_init_guard._model.finding import DEFERRED, Process
 from cuda_init_guard._model.report import Lane, Report
 from cuda_init_guard._model.touch import BEFORE_TESTS, FORBIDDEN, READS_COUNT, When
-from cuda_init_guard._policy.verdict import judge
+from cuda_init_guard._policy import judge
 from cuda_init_guard._report import advice, github, text
 from cuda_init_guard._settings import Settings
 from samples import finding, site

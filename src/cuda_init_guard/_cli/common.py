@@ -4,10 +4,9 @@ import argparse
 import sys
 from collections.abc import Iterable
 
-from cuda_init_guard import _report
+from cuda_init_guard import _policy, _report
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy import verdict
 from cuda_init_guard._report import text
 from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import OPTIONS, parse
@@ -28,7 +27,7 @@ def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -
 def load_settings(options: argparse.Namespace) -> Settings:
     flags = {name: getattr(options, name.replace("-", "_"), None) for name in OPTIONS}
     settings = load(parse(flags, lambda name: f"--{name}"))
-    verdict.check_baseline(settings, options.update_baseline)
+    _policy.check_baseline(settings, options.update_baseline)
     return settings
 
 
@@ -36,8 +35,8 @@ def decide(
     report: Report, settings: Settings, options: argparse.Namespace, finished: bool = True
 ) -> Report:
     if options.update_baseline:
-        return verdict.update_baseline(report, settings, finished)
-    return verdict.judge(report, settings)
+        return _policy.update_baseline(report, settings, finished)
+    return _policy.judge(report, settings)
 
 
 def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> int:

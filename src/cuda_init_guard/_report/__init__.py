@@ -1,13 +1,17 @@
 """Reports: pure functions from a `Report` to text, one file for each format."""
 
+from __future__ import annotations
+
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import text
-from cuda_init_guard._settings import Settings
-from cuda_init_guard._system import files
+
+if TYPE_CHECKING:
+    from cuda_init_guard._model.report import Report
+    from cuda_init_guard._settings import Settings
 
 
 def render(report: Report, form: str, style: text.Style = text.PLAIN) -> str:
@@ -18,6 +22,8 @@ def render(report: Report, form: str, style: text.Style = text.PLAIN) -> str:
 
 def publish(report: Report, settings: Settings, *, verbose: bool = False) -> str:
     """Writes the files that the settings ask for. Returns the report if it went to no file."""
+    from cuda_init_guard._system import files
+
     if settings.format == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         from cuda_init_guard._report import github
 

@@ -1,13 +1,59 @@
 """What a finding means and what to do about it, in words that every format shares."""
 
+from collections.abc import Iterable, Sequence
+
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._report.groups import each_way
-from cuda_init_guard._report.words import listed
 from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.fixes import Fix, Kind
 from cuda_init_guard._system.frames import LIBRARY, USER, package_of
 
-_MOST_NAMED = 4
+_MOST_NAMED, _MOST_NUMBERS = 4, 16
+
+
+def printable(text: str) -> str:
+    """Control characters become escapes, and so does the older form of workflow command."""
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text.replace("##[", "#\\#[")
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"
+
+
+def listed(items: Iterable[str], most: int) -> str:
+    """Such as "a, b and c" or "a, b and 7 more", without repeats."""
+    names = list(dict.fromkeys(items))
+    if len(names) > most:
+        names[most - 1 :] = [f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def spans(numbers: set[int]) -> list[str]:
+    starts = sorted(number for number in numbers if number - 1 not in numbers)
+    ends = sorted(number for number in numbers if number + 1 not in numbers)
+    return [f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
+
+
+def seen(findings: Sequence[Finding]) -> str:
+    """The checked modules that reach these findings, or else the processes, if that says more."""
+    if modules := sorted({module for finding in findings for module in finding.modules}):
+        return f"on importing {listed(modules, _MOST_NAMED)}"
+    processes = {process for finding in findings for process in finding.processes}
+    if len(processes) < 2 and all(process.rank is None for process in processes):
+        return ""
+    columns = {
+        "hosts": sorted({process.host for process in processes}),
+        "ranks": spans({process.rank for process in processes if process.rank is not None}),
+        "pids": spans({process.pid for process in processes}),
+    }
+    parts = [
+        f"{name} {', '.join(items[:_MOST_NUMBERS])}{', ...' * (len(items) > _MOST_NUMBERS)}"
+        for name, items in columns.items()
+        if items
+    ]
+    return "; ".join([counted(len(processes), "process", "es"), *parts])
 
 
 def headline(finding: Finding) -> str:

@@ -1,7 +1,7 @@
 """Which ranks hold a context on which GPUs."""
 
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import words
+from cuda_init_guard._report import advice
 
 _MOST_ROWS, _MOST_SPANS = 16, 8
 
@@ -23,11 +23,11 @@ def table(report: Report) -> list[list[str]]:
         for gpus in sorted(shown, key=lambda gpus: min(alike[gpus]))
     ]
     if rest := {rank for gpus in alike.keys() - set(shown) for rank in alike[gpus]}:
-        rows.append([words.counted(len(rest), "more rank"), *[""] * len(columns)])
+        rows.append([advice.counted(len(rest), "more rank"), *[""] * len(columns)])
     return [["rank \\ GPU", *map(str, columns)], *rows] if rows else []
 
 
 def _ranks(ranks: set[int]) -> str:
-    spans = words.spans(ranks)
+    spans = advice.spans(ranks)
     rest = [f"... ({len(ranks)} ranks)"] if len(spans) > _MOST_SPANS else []
     return ", ".join(spans[: _MOST_SPANS - 3 * len(rest)] + rest)

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._report import advice, words
+from cuda_init_guard._report import advice
+from cuda_init_guard._report.advice import printable
 from cuda_init_guard._report.groups import Group
-from cuda_init_guard._report.style import printable
 from cuda_init_guard._rules import rule_of
 from cuda_init_guard._system.frames import USER
 
@@ -39,12 +39,12 @@ def message(group: Group) -> str:
     finding, findings = group.gravest, group.findings
     rule = rule_of(finding.rule)
     fields = {
-        advice.headline(finding): words.listed(map(_touch, findings), _MOST_TOUCHES),
+        advice.headline(finding): advice.listed(map(_touch, findings), _MOST_TOUCHES),
         "Trigger": f"{finding.trigger.location} {advice.changes(finding)}"
         if finding.trigger
         else "",
         rule.use_label: finding.use.location if finding.use else "",
-        "Seen": words.seen(findings) if finding.modules else "",
+        "Seen": advice.seen(findings) if finding.modules else "",
         "Harm": advice.harm(finding),
         "Shield": advice.unshielded(*findings),
         "Fix": advice.fix(*findings),

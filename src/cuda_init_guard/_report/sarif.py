@@ -11,8 +11,8 @@ from cuda_init_guard._base import __version__
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import groups, repository, words
+from cuda_init_guard._report.advice import printable
 from cuda_init_guard._report.json import gpus
-from cuda_init_guard._report.style import printable
 from cuda_init_guard._rules import RULES, rule_of
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"

@@ -1,23 +1,87 @@
-"""The report for people."""
+"""The report for people: one finding as it happens, or a whole run."""
+
+from __future__ import annotations
 
 import os
-from collections.abc import Collection
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, groups, ranks, tree, words
-from cuda_init_guard._report.groups import Group
-from cuda_init_guard._report.style import PLAIN, Style, printable
-from cuda_init_guard._report.words import summary
+from cuda_init_guard._report import advice, groups
+from cuda_init_guard._report.advice import printable
+from cuda_init_guard._report.groups import Group, place
 from cuda_init_guard._rules import rule_of
 
-__all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render", "summary"]
+if TYPE_CHECKING:
+    from cuda_init_guard._model.report import Report
+
+__all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render"]
 
 _MOST_BLOCKS = 8  # Any further line to change gets one row.
 _SHORT_SOURCE = 40
+_MOST_ROWS, _LABEL_COLUMN, _CULPRIT_SOURCE = 12, 66, 48
+_NO_LINE = "(--precise, or `check`, names the line)"
+_UNKNOWN_HOPS = Site("...", 0, "", "", path="...")
+WIDTH = 100
+_COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "bold": "1", "dim": "2"}
+_ASCII_TWIGS = "`- ", "|- ", "|  "
+
+
+class Style(NamedTuple):
+    """What the place that the text goes to can show, and how much its reader wants."""
+
+    colour: bool = False
+    encoding: str = "utf-8"
+    verbose: bool = False
+
+    @classmethod
+    def of(cls, stream: Any, *, verbose: bool = False) -> Style:
+        try:
+            terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+        except (AttributeError, ValueError):
+            terminal = False
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        # Python writes UTF-8 in the C locale, but the terminal behind it may not read it.
+        if os.environ.get("LC_ALL") in ("C", "POSIX"):
+            encoding = "ascii"
+        return cls(terminal and not os.environ.get("NO_COLOR"), encoding, verbose)
+
+    def line(self, text: str, colour: str = "") -> str:
+        """Every line passes through here, so that text from users' code stays text."""
+        text = printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+        if text.lstrip().startswith("::"):  # GitHub Actions would obey such a line.
+            text = text.replace("::", "\\::", 1)
+        return f"\x1b[{_COLOURS[colour]}m{text}\x1b[0m" if colour and self.colour else text
+
+    def wrapped(self, label: str, text: str, colour: str = "") -> list[str]:
+        """Quoted error messages stay on one line, so that a search finds them."""
+        pieces = printable(text).split('"')
+        pieces[1::2] = [quoted.replace(" ", "\0") for quoted in pieces[1::2]]
+        lines = textwrap.wrap(
+            '"'.join(pieces),
+            WIDTH,
+            initial_indent=label,
+            subsequent_indent=" " * len(label),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        return [self.line(line.replace("\0", " "), colour) for line in lines]
+
+    @property
+    def twigs(self) -> tuple[str, str, str]:
+        """A tree's last branch, any other, and the line that leads down to it."""
+        return ("└─ ", "├─ ", "│  ") if self.encoding.lower().startswith("utf") else _ASCII_TWIGS
+
+
+PLAIN = Style()
 
 
 def render(report: Report, style: Style) -> str:
+    from cuda_init_guard._report import words
+
     shown = report.findings if style.verbose else words.to_act_on(report)
     found = groups.by_line(shown, groups.chains_of(report))
     whole = len(found) if style.verbose or len(found) <= _MOST_BLOCKS + 1 else _MOST_BLOCKS
@@ -38,6 +102,8 @@ def render(report: Report, style: Style) -> str:
 
 def closing(report: Report, style: Style) -> str:
     """The last words of a program whose findings were printed as they happened."""
+    from cuda_init_guard._report import words
+
     findings = words.to_act_on(report)
     if not (report.never_ran or report.gaps or findings):
         return ""
@@ -60,13 +126,13 @@ def brief(finding: Finding, style: Style = PLAIN) -> str:
 def block(finding: Finding, style: Style) -> str:
     """One finding, as it is printed when it happens."""
     group = groups.alone(finding)
-    rows = tree.draw(group, groups.first_to_freeze([finding]), style)
+    rows = draw(group, groups.first_to_freeze([finding]), style)
     title = style.line(_title(finding), finding.level)
     return "\n".join([title, f"  {rows[0]}", *rows[1:], *_fields(group, set(), style)])
 
 
 def _block(group: Group, firsts: Collection[object], said: set[str], style: Style) -> list[str]:
-    head, *rows = tree.draw(group, firsts, style)
+    head, *rows = draw(group, firsts, style)
     title = style.line(f"  {_title(group.gravest)}", group.gravest.level)
     return [head, title, *rows, *_fields(group, said, style)]
 
@@ -85,8 +151,8 @@ def _fields(group: Group, said: set[str], style: Style) -> list[str]:
     is_itself = {module for f in findings for module in f.modules} == {group.line.module}
     fields = {
         "Change:": advice.changes(finding),
-        "From:": " -> ".join(site.location for site in tree.outer_hops(group)),
-        "Seen:": "" if is_itself else words.seen(findings),
+        "From:": " -> ".join(site.location for site in outer_hops(group)),
+        "Seen:": "" if is_itself else advice.seen(findings),
         "Harm:": "" if harm in said else harm,
         "Shield:": advice.unshielded(*findings),
         "Fix:": advice.fix(*findings),
@@ -101,7 +167,7 @@ def _fields(group: Group, said: set[str], style: Style) -> list[str]:
 
 def _site(label: str, site: Site | None, stack: list[Site], style: Style) -> list[str]:
     inner = advice.below(site, stack)
-    rows = [f"  {label + ':':<8}{tree.row(site)}"] if site else []
+    rows = [f"  {label + ':':<8}{row(site)}"] if site else []
     rows += [f"  {'':<8}{style.twigs[0]}{inner.location}"] if inner else []
     return [style.line(row) for row in rows]
 
@@ -120,14 +186,16 @@ def _rows(found: list[Group], style: Style) -> list[str]:
     rows = []
     for group in found:
         finding, count = group.gravest, len(group.findings)
-        many = f", {words.counted(count, 'touch', 'es')}" if count > 1 else ""
+        many = f", {advice.counted(count, 'touch', 'es')}" if count > 1 else ""
         then = f", then {finding.trigger.location}" if finding.trigger else ""
-        row = tree.row(group.line, _SHORT_SOURCE)
-        rows.append(f"  {row:<70}  {finding.level} {finding.rule}{many}{then}")
+        start = row(group.line, _SHORT_SOURCE)
+        rows.append(f"  {start:<70}  {finding.level} {finding.rule}{many}{then}")
     return _section(f"{len(rows)} more to change (--verbose shows each in full):", rows, style)
 
 
 def _ranks(report: Report, style: Style) -> list[str]:
+    from cuda_init_guard._report import ranks
+
     table = ranks.table(report)
     width = max((len(row[0]) for row in table), default=0)
     rows = [f"  {name:<{width}}{''.join(f'{c:>3}' for c in cells)}" for name, *cells in table]
@@ -139,6 +207,8 @@ def _section(heading: str, rows: list[str], style: Style) -> list[str]:
 
 
 def _limits(report: Report, style: Style) -> list[str]:
+    from cuda_init_guard._report import words
+
     return [line for limit in words.limits(report) for line in _gap(limit, style)]
 
 
@@ -148,6 +218,8 @@ def _gap(gap: str, style: Style) -> list[str]:
 
 
 def _remarks(report: Report, style: Style) -> list[str]:
+    from cuda_init_guard._report import words
+
     lines = [
         line for gap in words.other_gaps(report) for line in _gap(f"not checked: {gap}", style)
     ]
@@ -159,4 +231,133 @@ def _remarks(report: Report, style: Style) -> list[str]:
 
 
 def _summary_line(report: Report, style: Style) -> str:
-    return style.line(summary(report), "error" if report.status or report.cut_short else "good")
+    from cuda_init_guard._report import words
+
+    return style.line(
+        words.summary(report), "error" if report.status or report.cut_short else "good"
+    )
+
+
+@dataclass
+class _Node:
+    """A hop. Several findings share it as far as their chains agree."""
+
+    location: str
+    text: str = ""
+    labels: list[str] = field(default_factory=list)
+    children: dict[object, _Node] = field(default_factory=dict)
+
+
+def row(site: Site, width: int = WIDTH) -> str:
+    return f"{site.location}  {_source(site, width)}".rstrip()
+
+
+def draw(group: Group, firsts: Collection[object], style: Style) -> list[str]:
+    """The group's line, and then the rows below it. `firsts` are the places to mark as first."""
+    root = _Node(group.line.location, _source(group.line, WIDTH))
+    if _is_users(group):
+        root.labels.append("your line")
+    shown, hidden = (group.findings, []) if style.verbose else _choose(group, firsts)
+    named: set[str] = set()
+    level = group.gravest.level
+    for finding in shown:
+        culprit = _add(root, group.line, finding)
+        site = finding.culprit
+        labels = [_package(site)] if site.distribution and _package(site) not in named else []
+        labels += [finding.level] * (finding.level != level)
+        labels += ["first touch"] * (place(site) in firsts and finding.when is not None)
+        culprit.labels += labels
+        named.add(_package(site))
+    if hidden:
+        packages = Counter(_package(finding.culprit) for finding in hidden)
+        where = advice.listed((name for name, _ in packages.most_common()), 4)
+        root.children["more"] = _Node(f"{advice.counted(len(hidden), 'more line')} in {where}")
+    head = style.line(_labelled(f"{root.location}  {root.text}".rstrip(), root), "bold")
+    return [head, *map(style.line, _branches(root, "  ", style))]
+
+
+def outer_hops(group: Group) -> list[Site]:
+    """The imports that lead to the group's line."""
+    chain = group.findings[0].chain
+    return next((chain[:n] for n, site in enumerate(chain) if site.is_at(group.line)), [])
+
+
+def _is_users(group: Group) -> bool:
+    return group.findings[0].entry is not None and not group.line.distribution
+
+
+def _choose(group: Group, firsts: Collection[object]) -> tuple[list[Finding], list[Finding]]:
+    """Those that fit, and the rest. Each package gets a line before any gets its second."""
+    turns: Counter[str] = Counter()
+    ranked = []
+    for number, finding in enumerate(group.findings):
+        package = _package(finding.culprit)
+        turns[package] += 1
+        is_first = place(finding.culprit) in firsts
+        ranked.append((not is_first, finding.level != "error", turns[package], number))
+    rows: set[object] = set()
+    chosen: set[int] = set()
+    for *_, number in sorted(ranked):
+        hops = tuple(map(place, _hops(group.line, group.findings[number])))
+        needed = rows | {hops[: depth + 1] for depth in range(len(hops))}
+        if len(needed) <= _MOST_ROWS or not chosen:
+            rows = needed
+            chosen.add(number)
+    numbered = list(enumerate(group.findings))
+    return [f for n, f in numbered if n in chosen], [f for n, f in numbered if n not in chosen]
+
+
+def _hops(line: Site, finding: Finding) -> list[Site]:
+    """The chain below `line`. It may be the chain of another way, which holds from the culprit."""
+    chain = finding.chain
+    for start, gap in (line, []), (finding.culprit, [_UNKNOWN_HOPS, finding.culprit]):
+        for index, site in reversed(list(enumerate(chain))):
+            if site.is_at(start):
+                return gap + chain[index + 1 :]
+    return [] if finding.culprit.is_at(line) else [finding.culprit]
+
+
+def _add(root: _Node, line: Site, finding: Finding) -> _Node:
+    """Returns the culprit's node."""
+    node = culprit = root
+    last = line
+    for last in _hops(line, finding):
+        node = node.children.setdefault(place(last), _Node(last.location))
+        if last.is_at(finding.culprit):
+            culprit, node.text = node, _source(last, _CULPRIT_SOURCE)
+    name = finding.call.rpartition(".")[2]
+    if not finding.effects:
+        return culprit
+    if node is root:
+        if name not in line.source:
+            root.children[finding.call] = _Node(f"{finding.call}()")
+    elif name in last.source or not node.text:
+        node.text = f"{name}()"
+    else:
+        node.text += f" -> {name}()"
+    return culprit
+
+
+def _branches(parent: _Node, indent: str, style: Style) -> Iterator[str]:
+    last, other, down = style.twigs
+    nodes = list(parent.children.values())
+    width = max((len(node.location) for node in nodes if node.text), default=0)
+    for node in nodes:
+        twig, below = (last, "   ") if node is nodes[-1] else (other, down)
+        yield _labelled(f"{indent}{twig}{node.location:<{width}}  {node.text}".rstrip(), node)
+        yield from _branches(node, indent + below, style)
+
+
+def _labelled(text: str, node: _Node) -> str:
+    return f"{text:<{_LABEL_COLUMN}} <- {', '.join(node.labels)}" if node.labels else text
+
+
+def _source(site: Site, width: int) -> str:
+    if not site.line:
+        return _NO_LINE
+    return site.source if len(site.source) <= width else f"{site.source[: width - 3]}..."
+
+
+def _package(site: Site) -> str:
+    name = f"{site.distribution} {site.version}"
+    return name if site.distribution else site.owner.partition(".")[0]

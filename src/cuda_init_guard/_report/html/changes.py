@@ -22,7 +22,7 @@ def draw(report: Report) -> str:
 def _panel(groups: list[Group], is_open: bool) -> Markup:
     findings = [finding for group in groups for finding in group.findings]
     fails = any(finding.fails for finding in findings)
-    count = words.counted(len(findings), "finding") + ("" if fails else ", not failing")
+    count = advice.counted(len(findings), "finding") + ("" if fails else ", not failing")
     summary = tag("summary", tag("span.line", parts.line(groups[0].line)), tag("span.count", count))
     reasons = folded([*map(_reason, groups)], _MOST_REASONS, "reasons")
     return tag(f"details.change.{parts.tone(*findings)}", summary, reasons, open=is_open)

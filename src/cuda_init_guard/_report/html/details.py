@@ -2,7 +2,7 @@
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, words
+from cuda_init_guard._report import advice
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import (
     Markup,
@@ -52,7 +52,7 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
         (rule.trigger_label, parts.line(finding.trigger) if finding.trigger else ""),
         ("Change", advice.changes(finding)),
         (rule.use_label, parts.line(finding.use) if finding.use else ""),
-        ("Seen", words.seen([finding])),
+        ("Seen", advice.seen([finding])),
         ("Shield", advice.unshielded(finding)),
         ("Fix", advice.fix(finding)),
         ("Accept", "" if finding.allowed else tag("code", advice.accept(finding))),
@@ -63,5 +63,5 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
 
 def _stack(stack: list[Site]) -> str:
     frames = "\n".join(f"{site.location} in {site.function}" for site in stack)
-    summary = tag("summary", words.counted(len(stack), "frame"))
+    summary = tag("summary", advice.counted(len(stack), "frame"))
     return frames and tag("details", summary, preformatted(frames))

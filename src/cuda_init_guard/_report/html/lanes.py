@@ -5,7 +5,7 @@ from itertools import groupby
 
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Lane, Report
-from cuda_init_guard._report import advice, words
+from cuda_init_guard._report import advice
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
 from cuda_init_guard._report.html.story import HARM, TOUCH, TRIGGER, Step, Story, stories
@@ -136,7 +136,7 @@ def _step(step: Step) -> Markup:
         accepted = f" (accepted by {first.accepted_by})" if first.allowed else ""
         return _row(TOUCH, "Touch", step.findings, *body, tag("p.count", deed, accepted))
     if step.kind == TRIGGER:
-        values = words.listed(map(advice.changes, step.findings), _MOST_VALUES)
+        values = advice.listed(map(advice.changes, step.findings), _MOST_VALUES)
         return _row(TRIGGER, rule.trigger_label, step.findings, *body, tag("p.count", values))
     harms = {advice.headline(finding): finding for finding in step.findings}
     body += [tag("p.outcome", parts.link(f, parts.sentence(said))) for said, f in harms.items()]

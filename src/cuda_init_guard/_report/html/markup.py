@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from cuda_init_guard._report.style import printable
+from cuda_init_guard._report.advice import printable
 
 
 class Markup(str):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from cuda_init_guard._model.finding import Finding, Process, Site
-from cuda_init_guard._report import words
+from cuda_init_guard._report import advice
 from cuda_init_guard._report.groups import by_line
 from cuda_init_guard._report.html.markup import Markup, joined, tag
 from cuda_init_guard._rules import rule_of
@@ -68,4 +68,4 @@ def named(processes: Collection[Process]) -> str:
 
 
 def numbered(noun: str, numbers: set[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {words.listed(words.spans(numbers), _MOST_SPANS)}"
+    return f"{noun}{'s' * (len(numbers) > 1)} {advice.listed(advice.spans(numbers), _MOST_SPANS)}"

@@ -1,7 +1,7 @@
 """The foot of the page: what a report says beside its findings."""
 
 from cuda_init_guard._model.report import Remedy, Report
-from cuda_init_guard._report import words
+from cuda_init_guard._report import advice
 from cuda_init_guard._report.html.markup import Markup, folded, joined, preformatted, section, tag
 
 _MOST_ITEMS = 10
@@ -30,5 +30,5 @@ def draw(report: Report) -> Markup:
 
 
 def _remedy(remedy: Remedy) -> Markup:
-    left = f" ({words.counted(remedy.errors_left, 'error')} left)" if remedy.errors_left else ""
+    left = f" ({advice.counted(remedy.errors_left, 'error')} left)" if remedy.errors_left else ""
     return joined(tag("b", remedy.result), " ", tag("code", remedy.action), left)

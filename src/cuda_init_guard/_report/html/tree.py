@@ -8,7 +8,7 @@ from itertools import dropwhile
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import words
+from cuda_init_guard._report import advice, words
 from cuda_init_guard._report.groups import chains_of, each_way, first_to_freeze, place
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, section, tag
@@ -117,7 +117,7 @@ def _branch(node: _Node) -> Markup:
         [node] = node.children.values()
     shown = tag("div.row", _row(node))
     if node.children:
-        count = tag("span.count.closed", words.counted(len(node.below), "finding"))
+        count = tag("span.count.closed", advice.counted(len(node.below), "finding"))
         summary = tag("summary.row", _row(node), " ", count)
         shown = tag("details", summary, _branches(node), open=node.is_open)
     return tag(f"li.{parts.tone(*node.below)}", _through(passed), tag("div.node", shown))

@@ -1,7 +1,7 @@
 """The top of the page: the verdict, and all that forbids calling the run clean."""
 
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import words
+from cuda_init_guard._report import advice, words
 from cuda_init_guard._report.html import parts
 from cuda_init_guard._report.html.markup import Markup, folded, joined, preformatted, tag
 
@@ -18,7 +18,7 @@ def draw(report: Report) -> Markup:
 def title(report: Report) -> str:
     if lines := parts.lines_to_change(report.failing):
         also = ", and not everything was checked" if _unseen(report) else ""
-        return f"{words.counted(len(lines), 'line')} to change{also}"
+        return f"{advice.counted(len(lines), 'line')} to change{also}"
     if _unseen(report):
         return "Not everything was checked"
     return "Nothing fails" if report.findings else "No findings"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy.verdict import check_baseline, judge
+from cuda_init_guard._policy import check_baseline, judge
 from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import parse
 from cuda_init_guard._tools.check import evidence, optional, passes
