@@ -5,8 +5,9 @@ in a child process. None imports torch, starts the CUDA driver here, keeps anyth
 They know NVIDIA's GPUs only.
 """
 
-from cuda_init_guard._system.gpus import Gpu as _Gpu
-from cuda_init_guard._system.gpus import visible_gpus as _visible_gpus
+import os as _os
+
+from cuda_init_guard._system import gpus as _gpus
 
 __all__ = ["device_capability", "device_count", "device_name", "is_available"]
 
@@ -33,6 +34,28 @@ def device_name(index: int = 0) -> str | None:
     return gpu.name if gpu else None
 
 
-def _gpu(index: int) -> _Gpu | None:
+def _gpu(index: int) -> _gpus.Gpu | None:
     gpus = _visible_gpus(ordered=True)
     return next((gpu for place, gpu in enumerate(gpus) if place == index), None)
+
+
+def _visible_gpus(*, ordered: bool) -> list[_gpus.Gpu]:
+    """`ordered` asks for the GPUs in CUDA's order, not just the right number of them."""
+    listed = _os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed == "":
+        return []
+    try:
+        gpus = _gpus.nvml_gpus()
+        by_bus = _os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        by_uuid = (listed or "").startswith("GPU-")
+        # CUDA puts the fastest GPU first, by a measure that NVML does not know.
+        mixed = len({gpu[:2] for gpu in gpus}) > 1 and not (by_bus or by_uuid)
+        mig = "MIG-" in (listed or "") or any(gpu.mig for gpu in gpus)
+        if not mig and not (ordered and mixed):
+            return [gpus[index] for index in _gpus.listed_gpus(listed, [gpu.uuid for gpu in gpus])]
+    except _gpus.UnavailableError:
+        pass  # The driver may work all the same, as on Jetson, which has no NVML.
+    try:
+        return _gpus.driver_gpus()
+    except _gpus.UnavailableError:
+        return []

@@ -8,15 +8,15 @@ from support import TESTS, simulator_variables
 
 PRELUDE = """
 import ctypes, os, signal, sys, threading, time
-from cuda_init_guard._shield import UnansweredError, spawn
-from cuda_init_guard._shield.driver import find_driver
+from cuda_init_guard._shield import UnansweredError, visible_gpus
+from cuda_init_guard._system import gpus
 
 helpers = []
 sys.addaudithook(lambda event, args: event == "os.posix_spawn" and helpers.append(args))
 
 def majors():
     try:
-        return [gpu["major"] for gpu in find_driver().gpus()]
+        return [gpu.capability[0] for gpu in visible_gpus()]
     except UnansweredError as error:
         return str(error)
 
@@ -112,7 +112,7 @@ def broken_driver(project, fault):
     ],
 )
 def test_a_failure_is_named_and_not_waited_for_twice(project, fault, patience, reason):
-    code = f"spawn.PATIENCE = {patience}\nprint(majors(), majors(), len(helpers), sep='\\n')"
+    code = f"gpus.PATIENCE = {patience}\nprint(majors(), majors(), len(helpers), sep='\\n')"
     assert output(project, code, broken_driver(project, fault)) == [reason, reason, "1"]
 
 

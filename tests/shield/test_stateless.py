@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cuda_init_guard._system.gpus import select
+from cuda_init_guard._system.gpus import listed_gpus
 from support import TESTS, simulator_variables, with_one_gpu_nvml
 
 ASK = """
@@ -53,9 +53,7 @@ def test_under_mig_the_driver_is_asked_in_a_child(project):
     assert (result.status, result.out[:13]) == (0, "3 True (8, 0)")
 
 
-COUNT_CHILDREN = (
-    "sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and print('child'))\n"
-)
+COUNT_CHILDREN = "sys.addaudithook(lambda event, _: event == 'os.posix_spawn' and print('child'))\n"
 
 
 @pytest.mark.no_gpu
@@ -101,7 +99,7 @@ def test_a_device_list_parses_as_the_simulator_parses_it(project):
         # torch empties a list that repeats an entry even behind an invalid one, and so do we.
         entries = [entry.strip(" +").lstrip("0").rstrip("x") for entry in listed.split(",")]
         repeats = len(set(entries)) < len(entries)
-        assert select(listed, UUIDS[:4]) in [gpus, *[[]] * repeats], listed
+        assert listed_gpus(listed, UUIDS[:4]) in [gpus, *[[]] * repeats], listed
     assert {len(gpus) for gpus in drivers.values()} == {0, 1, 2, 3, 4}
 
 

@@ -8,8 +8,13 @@ from typing import Any
 from cuda_init_guard._model.touch import COUNT, DRIVER, INIT
 from cuda_init_guard._process.logbook import Logbook
 from cuda_init_guard._runtimes import Call
-from cuda_init_guard._shield import AnsweredError, UnansweredError, torch_answers
-from cuda_init_guard._shield.kept import ways_to_forget
+from cuda_init_guard._shield import (
+    AnsweredError,
+    UnansweredError,
+    answer,
+    sees_gpus,
+    ways_to_forget,
+)
 from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of
 from cuda_init_guard._system.machine import machine_gpus
 from cuda_init_guard._system.streams import say
@@ -52,7 +57,7 @@ class Shielding:
         if call.path not in _QUESTIONS:
             raise UnansweredError("it needs CUDA in this process")
         try:
-            result = torch_answers.answer(call.path, function, args, kwargs)
+            result = answer(call.path, function, args, kwargs)
         except AnsweredError:
             self._remember(found_gpu=False)
             raise
@@ -63,7 +68,7 @@ class Shielding:
         stack = capture()
         self._forgetters.update(ways_to_forget(stack))
         hidden = not found_gpu and _is_empty(os.environ.get(_LIST))
-        if hidden and stack and torch_answers.sees_gpus() and machine_gpus() != "none":
+        if hidden and stack and sees_gpus() and machine_gpus() != "none":
             told = stack[culprit_index(stack)]
             self._told_no_gpu.setdefault(package_of(told.module), told)
 

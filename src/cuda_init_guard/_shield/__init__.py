@@ -1,5 +1,46 @@
 """Answers that start nothing: torch's own Python, run over what a helper process has seen."""
 
+import ctypes
+import mmap
+import os
+import re
+import sys
+from _thread import RLock
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any, NoReturn
+
+from cuda_init_guard._runtimes import CUDA_VARIABLES, globals_of, parse_version
+from cuda_init_guard._shield.replay import Replay
+from cuda_init_guard._system.frames import TORCH, Stack, origin
+from cuda_init_guard._system.gpus import (
+    Driver,
+    Gpu,
+    MissingError,
+    UnavailableError,
+    driver_gpus,
+    find_driver,
+)
+from cuda_init_guard._system.machine import machine_gpus
+
+_NO_GPU = "No CUDA GPUs are available"
+_NO_DRIVER = (
+    "Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and installed "
+    "a driver from http://www.nvidia.com/Download/index.aspx"
+)
+_ARCH_FLAGS = re.compile(rb"\0(sm_\d+[a-z]?(?: (?:sm|compute)_\d+[a-z]?)*)(?=\0)")
+_DYNAMO = "torch._dynamo.device_interface"
+# What torch's repr shows after the name, where that release has the property.
+_SHOWN = ("major", "minor", "total_memory", "multi_processor_count", "uuid")
+_SHOWN_LATER = ("pci_bus_id", "pci_device_id", "pci_domain_id", "L2_cache_size")
+_IN_MEGABYTES = ("total_memory", "L2_cache_size")
+
+# The values of CUDA_VARIABLES -> the GPUs, or why they are not known.
+_replies: dict[tuple[bytes | None, ...], list[Gpu] | str] = {}
+# By process, since a fork may copy a lock that is held. A signal handler or a greenlet may ask
+# while its own thread holds one.
+_locks: dict[int, RLock] = {}
+
 
 class UnansweredError(Exception):
     """The real call has to be made. The message says why."""
@@ -11,3 +52,204 @@ class AnsweredError(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
+
+
+def sees_gpus() -> bool:
+    """Whether this build could tell the caller of a GPU."""
+    if globals_of("torch.version").get("cuda"):
+        return True
+    if machine_gpus() != "simulated":
+        return False
+    from cuda_init_guard._simulate import cpu_torch
+
+    return not cpu_torch._asked_by_torch()
+
+
+def answer(path: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+    if globals_of("torch.version").get("hip"):
+        raise UnansweredError("the shield knows no AMD GPU")
+    replay = _Cuda().replay if sees_gpus() else Replay({})
+    if path.startswith("torch._C."):
+        copy: Any = replay.stand_ins.get(path, function)
+    elif (copy := replay.view(function)) is function:
+        raise UnansweredError("other code has replaced torch's function")
+    try:
+        return copy(*args, **kwargs)
+    except UnansweredError:
+        raise
+    except Exception as error:
+        raise AnsweredError(error) from None
+
+
+def ways_to_forget(stack: Stack) -> Iterator[Callable[[], object]]:
+    """For the functions of torch's in `stack`, such as has_triton, that will keep their result."""
+    for frame in stack:
+        if origin(frame) == TORCH and frame.module in sys.modules:
+            if clear := getattr(globals_of(frame.module).get(frame.function), "cache_clear", None):
+                yield clear
+            if frame.module == _DYNAMO:
+                yield _forget_dynamos_gpus
+
+
+def _forget_dynamos_gpus() -> None:
+    globals_of(_DYNAMO).get("caching_worker_device_properties", {}).pop("cuda", None)
+
+
+def visible_gpus() -> list[Gpu]:
+    """What the driver would show this process now. It is asked once for each device list."""
+    getenv = ctypes.PyDLL(None).getenv  # As the driver reads it: C code goes round os.environ.
+    getenv.restype = ctypes.c_char_p
+    listed = tuple(getenv(name.encode()) for name in CUDA_VARIABLES)
+    if listed[0] == b"":
+        return []
+    with _locks.setdefault(os.getpid(), RLock()):
+        if listed not in _replies:
+            # Another thread may change the list meanwhile, so the helper is given this one.
+            environment = {k: v for k, v in os.environ.copy().items() if k not in CUDA_VARIABLES}
+            pairs = zip(CUDA_VARIABLES, listed, strict=True)
+            environment |= {name: os.fsdecode(value) for name, value in pairs if value is not None}
+            try:
+                _replies.setdefault(listed, driver_gpus(environment))
+            except UnavailableError as error:
+                _replies.setdefault(listed, str(error))
+    if isinstance(reply := _replies[listed], str):
+        raise UnansweredError(reply)
+    return reply
+
+
+def _driver() -> Driver | None:
+    if not sys.platform.startswith("linux"):
+        raise UnansweredError("the shield asks the driver on Linux only")
+    try:
+        return find_driver()
+    except MissingError:
+        return None
+    except UnavailableError as error:
+        raise UnansweredError(str(error)) from None
+
+
+class _Cuda:
+    """CUDA for the length of one question. The driver is asked only if the question gets to it."""
+
+    def __init__(self) -> None:
+        self._build, self._native = globals_of("torch.version"), globals_of("torch._C")
+        stand_ins = _refusals() | {
+            "torch.cuda._lazy_init": self._initialize,
+            "torch.cuda._get_device_properties": self._properties,
+            # It copies a number to the GPU, which every GPU can do.
+            "torch.cuda._check_bf16_tensor_supported": lambda device: True,
+            "torch._C._cuda_getDeviceCount": self._count,
+            "torch._C._cuda_getDevice": self._current_device,
+            "torch._C._cuda_getArchFlags": _arch_flags if self._build.get("cuda") else lambda: None,
+            "torch._C._accelerator_deviceCount": self._count,
+            "torch._C._accelerator_getDeviceIndex": self._current_device,
+            "torch._C._accelerator_getAccelerator": self._accelerator,
+        }
+        if self._build.get("cuda"):
+            stand_ins["torch._C._get_accelerator"] = self._usable_accelerator
+        self.replay = Replay(stand_ins)
+
+    def _gpus(self) -> list[Gpu]:
+        if (in_bad_fork := self._native.get("_cuda_isInBadFork")) and in_bad_fork():
+            raise UnansweredError("CUDA was started before this process was forked")
+        if not (driver := _driver()):
+            return []
+        if driver.cuda_major < (parse_version(self._build.get("cuda") or "") or (0, 0))[0]:
+            raise UnansweredError("the driver is too old for this build of torch")
+        return visible_gpus()
+
+    def _count(self) -> int:
+        return len(self._gpus())
+
+    def _initialize(self) -> None:
+        if not self._gpus():
+            raise RuntimeError(_NO_GPU if _driver() else _NO_DRIVER)
+        self.replay.globals_of("torch.cuda")["_initialized"] = True  # Counting now skips NVML.
+
+    def _current_device(self) -> int:
+        self._initialize()
+        return 0  # Choosing another would have started CUDA.
+
+    def _properties(self, index: int) -> "Properties":
+        if index >= len(gpus := self._gpus()):
+            raise UnansweredError("NVML lists a GPU that the driver does not")
+        return Properties(gpus[index], self._native.get("_CudaDeviceProperties"))
+
+    def _accelerator(self) -> Any:
+        counts = parse_version(self._build["__version__"]) == (2, 6)  # Later ones name the build's.
+        if self._build.get("cuda") and not counts:
+            return self._native["_accelerator_getAccelerator"]()
+        if counts and not self._gpus():
+            _refuse("_accelerator_getAccelerator")
+        return self._native["device"]("cuda")
+
+    def _usable_accelerator(self, check: bool | None = None) -> Any:
+        """What `torch.get_device_module()` asks."""
+        if self._accelerator().type != "cuda" or (check and not self._gpus()):
+            _refuse("_get_accelerator")
+        return self._native["device"]("cuda" if self._gpus() else "cpu")
+
+
+@cache
+def _refusals() -> dict[str, object]:
+    """A later torch may ask through a native call that has no stand-in here."""
+    names = [name for name in list(globals_of("torch._C")) if name.startswith(("_cuda_", "_accel"))]
+    return {f"torch._C.{name}": partial(_refuse, name) for name in names}
+
+
+def _refuse(name: str, *_args: object) -> NoReturn:
+    raise UnansweredError(f"the shield has no answer for torch._C.{name}")
+
+
+@cache
+def _arch_flags() -> str:
+    """A constant of the build, read from its file: the call that returns it poisons fork."""
+    folder = os.path.dirname(globals_of("torch")["__file__"])
+    try:
+        with (
+            open(os.path.join(folder, "lib", "libtorch_python.so"), "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            (flags,) = set(_ARCH_FLAGS.findall(content))
+    except (OSError, ValueError):
+        raise UnansweredError("this build's list of architectures was not found") from None
+    return str(flags.decode())
+
+
+class Uuid:
+    """Reads as `torch._C._CUuuid` does."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self.bytes = text, list(bytes.fromhex(text.replace("-", "")))
+
+    def __str__(self) -> str:
+        return self._text
+
+
+class Properties:
+    """Reads as `_CudaDeviceProperties` does, with the attributes that it has in this release."""
+
+    __slots__ = ("__dict__", "_real")
+
+    def __init__(self, gpu: Gpu, real: type | None) -> None:
+        """`real` is torch's class, which a CPU-only build lacks."""
+        self._real = real
+        names = {"name": gpu.name, "gcnArchName": gpu.name, "uuid": Uuid(gpu.uuid[4:])}
+        fields = names | dict(gpu.properties)
+        vars(self).update({k: v for k, v in fields.items() if not real or hasattr(real, k)})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._real or Properties  # For isinstance().
+
+    def __dir__(self) -> list[str]:
+        return list(vars(self))
+
+    def __repr__(self) -> str:
+        fields = vars(self)
+        shown = [
+            f"{name}={fields[name] >> 20}MB" if name in _IN_MEGABYTES else f"{name}={fields[name]}"
+            for name in _SHOWN + _SHOWN_LATER
+            if name in fields
+        ]
+        return f"_CudaDeviceProperties(name='{fields['name']}', {', '.join(shown)})"

@@ -1,16 +1,45 @@
-"""Lists GPUs through NVML, or through the driver in a short-lived child process.
+"""Lists GPUs without starting CUDA here: through NVML, or through the driver in a helper process.
 
-That child runs this file as a script, so it imports nothing from the package.
+The helper runs this file as a script, so it imports nothing from the package.
 """
 
 import ctypes
 import os
 import re
+import select
 import sys
+import time
+from ast import literal_eval
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-_CHILD_TIMEOUT = 60
-_DRIVER = ("libcuda.so.1", "nvcuda.dll")
+PATIENCE = 60  # Seconds. The driver of a machine with many cold GPUs takes tens of them.
+_TIME_TO_END = 5
+_NO_DEVICE, _SIGKILL = 100, 9
+# A property's name, which is torch's where torch has one -> its CUdevice_attribute.
+_ATTRIBUTES = {
+    "major": 75,
+    "minor": 76,
+    "multi_processor_count": 16,
+    "max_threads_per_multi_processor": 39,
+    "max_threads_per_block": 1,
+    "warp_size": 10,
+    "regs_per_block": 12,
+    "regs_per_multiprocessor": 82,
+    "shared_memory_per_block": 8,
+    "shared_memory_per_block_optin": 97,
+    "shared_memory_per_multiprocessor": 81,
+    "L2_cache_size": 38,
+    "clock_rate": 13,
+    "memory_clock_rate": 36,
+    "memory_bus_width": 37,
+    "is_integrated": 18,
+    "is_multi_gpu_board": 84,
+    "pci_bus_id": 33,
+    "pci_device_id": 34,
+    "pci_domain_id": 50,
+}
 
 
 class Gpu(NamedTuple):
@@ -18,41 +47,27 @@ class Gpu(NamedTuple):
 
     name: str
     capability: tuple[int, int]
-    uuid: str = ""
-    mig: bool = False
+    uuid: str  # As in a device list: "GPU-" and the digits.
+    mig: bool = False  # Only NVML knows this,
+    properties: Mapping[str, int] = {}  # and only the driver these.
+
+
+class Driver(NamedTuple):
+    """The driver's library, loaded and not started."""
+
+    file: str
+    cuda_major: int  # The newest CUDA that it runs.
 
 
 class UnavailableError(Exception):
-    """A library answered with an error."""
+    """A library answered with an error, or could not be asked."""
 
 
 class MissingError(UnavailableError):
     """A library is not installed."""
 
 
-def visible_gpus(*, ordered: bool) -> list[Gpu]:
-    """`ordered` asks for the GPUs in CUDA's order, not just the right number of them."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed == "":
-        return []
-    try:
-        gpus = nvml_gpus()
-        by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        by_uuid = (listed or "").startswith("GPU-")
-        # CUDA puts the fastest GPU first, by a measure that NVML does not know.
-        mixed = len({gpu[:2] for gpu in gpus}) > 1 and not (by_bus or by_uuid)
-        mig = "MIG-" in (listed or "") or any(gpu.mig for gpu in gpus)
-        if not mig and not (ordered and mixed):
-            return [gpus[index] for index in select(listed, [gpu.uuid for gpu in gpus])]
-    except UnavailableError:
-        pass  # The driver may work all the same, as on Jetson, which has no NVML.
-    try:
-        return driver_gpus()
-    except UnavailableError:
-        return []
-
-
-def select(listed: str | None, uuids: list[str]) -> list[int]:
+def listed_gpus(listed: str | None, uuids: list[str]) -> list[int]:
     """The GPUs that a device list names. An invalid entry ends it; a repeated one empties it."""
     if listed is None:
         return list(range(len(uuids)))
@@ -125,47 +140,130 @@ def _text(buffer: Any) -> str:
     return str(buffer.value.decode(errors="replace"))
 
 
-def driver_gpus() -> list[Gpu]:
-    """The visible GPUs as the driver sees them. The driver starts in a child, not here."""
-    _load(*_DRIVER)  # Loading starts nothing, and spares a machine with no driver the child.
-    import json
-    import subprocess
+def find_driver() -> Driver:
+    """Loaded here, since a changed LD_LIBRARY_PATH could lead the helper to another one."""
+    library, version = _load("libcuda.so.1", "nvcuda.dll"), ctypes.c_int()
+    _call(library, "cuDriverGetVersion", ctypes.byref(version))
+    info = (ctypes.c_char_p * 4)(library._name.encode())  # A Dl_info starts with the file.
+    if sys.platform != "win32":
+        ctypes.CDLL(None).dladdr(library.cuDriverGetVersion, info)
+    return Driver(os.fsdecode(info[0] or b""), version.value // 1000)
 
-    command = [sys.executable or "", "-I", "-S", __file__]  # -S keeps the guard out of the child.
+
+def driver_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
+    """The GPUs that the driver shows under `environment`. It starts in the helper, not here."""
+
+    # -S keeps the guard out of the helper.
+    command = [sys.executable, "-I", "-S", __file__, find_driver().file, str(2 * PATIENCE)]
+    # In uWSGI or a frozen application, the executable is the program itself.
+    if not os.path.basename(sys.executable or "").lower().startswith("python"):
+        raise UnavailableError(f"there is no Python to run the helper: {sys.executable!r} is none")
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHILD_TIMEOUT
-        )
-        answer = json.loads(done.stdout)
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise UnavailableError(f"asking the driver failed: {error}") from None
-    if "error" in answer:
-        raise (MissingError if answer["missing"] else UnavailableError)(answer["error"])
-    return [Gpu(name, (major, minor)) for name, major, minor in answer["gpus"]]
+        line = (_ask if hasattr(os, "posix_spawn") else _ask_on_windows)(command, environment)
+    except OSError as error:
+        if error.errno is None:  # A signal handler's TimeoutError, which is the program's.
+            raise
+        raise UnavailableError(f"the helper process could not be run: {error}") from None
+    if not line.endswith(b"\n"):
+        raise UnavailableError("the helper process died before it answered")
+    if isinstance(reply := literal_eval(line.decode()), str):
+        raise UnavailableError(f"in the helper process, {reply}")
+    return [Gpu(*fields) for fields in reply]
 
 
-def _ask_driver() -> list[tuple[str, int, int]]:
-    driver, count = _load(*_DRIVER), ctypes.c_int()
-    if driver.cuInit(0) == 100:  # CUDA_ERROR_NO_DEVICE
+def _ask(command: list[str], environment: Mapping[str, str]) -> bytes:
+    """Runs the helper for a bounded time, and leaves nothing of it behind.
+
+    `subprocess` would not do. It waits without limit for a killed child, which a driver can hold,
+    and for the end of a pipe, which stays open if another thread forks at the wrong moment.
+    """
+    reading, writing = os.pipe()
+    reply = max(writing, 2) + 1  # Not stdout, to which a preloaded library may write.
+    quiet = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)]
+    actions = [(os.POSIX_SPAWN_DUP2, writing, reply), *quiet]
+    pid, line = 0, b""
+    try:
+        try:  # posix_spawn copies no thread's state, and runs no fork hook.
+            arguments = [*command, str(reply)]
+            pid = os.posix_spawn(command[0], arguments, environment, file_actions=actions)
+        finally:
+            os.close(writing)
+        line = _read_line(reading)
+    finally:
+        os.close(reading)
+        # A program that ignores or handles SIGCHLD may have collected the helper already.
+        with suppress(ChildProcessError, ProcessLookupError):
+            if pid and not _ends(pid, _TIME_TO_END if line else 0):
+                os.kill(pid, _SIGKILL)
+                _ends(pid, _TIME_TO_END)
+    return line
+
+
+def _read_line(pipe: int) -> bytes:
+    deadline, line, more = time.monotonic() + PATIENCE, b"", b"."
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    while more and not line.endswith(b"\n"):
+        if not poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+            raise UnavailableError(f"the helper process gave no answer in {PATIENCE} s")
+        line += (more := os.read(pipe, 1 << 16))
+    return line
+
+
+def _ends(pid: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (ended := os.waitpid(pid, os.WNOHANG)[0]) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return bool(ended)
+
+
+def _ask_on_windows(command: list[str], environment: Mapping[str, str]) -> bytes:
+    from subprocess import DEVNULL, TimeoutExpired, run
+
+    try:
+        arguments, quiet = [*command, "1"], {"stdin": DEVNULL, "capture_output": True}
+        return bytes(run(arguments, env=environment, timeout=PATIENCE, **quiet).stdout)  # type: ignore[call-overload]
+    except TimeoutExpired:
+        raise UnavailableError(f"the helper process gave no answer in {PATIENCE} s") from None
+
+
+def _start_and_describe(library: str) -> list[Gpu]:
+    driver, count = ctypes.CDLL(library), ctypes.c_int()
+    if (status := driver.cuInit(0)) == _NO_DEVICE:
         return []
-    _call(driver, "cuInit", 0)
+    if status:
+        raise UnavailableError(f"cuInit gave error {status}")
     _call(driver, "cuDeviceGetCount", ctypes.byref(count))
-    gpus = []
-    for index in range(count.value):
-        device, major, minor = (ctypes.c_int() for _ in range(3))
-        name = ctypes.create_string_buffer(256)
-        _call(driver, "cuDeviceGet", ctypes.byref(device), index)
-        _call(driver, "cuDeviceGetName", name, 256, device)
-        _call(driver, "cuDeviceGetAttribute", ctypes.byref(major), 75, device)
-        _call(driver, "cuDeviceGetAttribute", ctypes.byref(minor), 76, device)
-        gpus.append((_text(name), major.value, minor.value))
-    return gpus
+    return [_driver_gpu(driver, index) for index in range(count.value)]
+
+
+def _driver_gpu(driver: ctypes.CDLL, index: int) -> Gpu:
+    device, memory = ctypes.c_int(), ctypes.c_size_t()
+    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    _call(driver, "cuDeviceGet", ctypes.byref(device), index)
+    _call(driver, "cuDeviceGetName", name, 256, device)
+    _call(driver, "cuDeviceGetUuid" + "_v2" * hasattr(driver, "cuDeviceGetUuid_v2"), uuid, device)
+    _call(driver, "cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+    found = {"total_memory": memory.value}
+    for field, attribute in _ATTRIBUTES.items():
+        value = ctypes.c_int()  # It stays 0 where the driver does not know the attribute.
+        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+        found[field] = value.value
+    digits = re.sub(r"(.{8})(....)(....)(....)", r"\1-\2-\3-\4-", uuid.raw.hex(), count=1)
+    return Gpu(_text(name), (found["major"], found["minor"]), f"GPU-{digits}", False, found)
+
+
+def _be_the_helper(library: str, seconds: str, descriptor: str) -> None:
+    if sys.platform != "win32":
+        ctypes.CDLL(None).alarm(int(seconds))  # Ends it even if the program is killed meanwhile.
+    try:
+        reply: object = [tuple(gpu) for gpu in _start_and_describe(library)]
+    except (OSError, UnavailableError) as error:
+        reply = str(error)
+    with open(int(descriptor), "wb") as pipe:
+        pipe.write(f"{reply!a}\n".encode())
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    import json
-
-    try:
-        print(json.dumps({"gpus": _ask_driver()}))
-    except UnavailableError as problem:
-        print(json.dumps({"error": str(problem), "missing": isinstance(problem, MissingError)}))
+    _be_the_helper(*sys.argv[1:])

@@ -177,7 +177,7 @@ def _driver(nvml: Any, driver: Any) -> Check:
         fix = "Take any toolkit `stubs` folder off LD_LIBRARY_PATH. In a container, add `compute` "
         return _problem(name, detail, f"{fix}to NVIDIA_DRIVER_CAPABILITIES.")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    expected = len(gpus.select(listed, [gpu.uuid for gpu in nvml]))
+    expected = len(gpus.listed_gpus(listed, [gpu.uuid for gpu in nvml]))
     if "MIG-" in (listed or "") or any(gpu.mig for gpu in nvml):
         return _mig(name, len(nvml) if "MIG-" in (listed or "") else expected, len(driver))
     if expected != len(driver):
@@ -210,7 +210,7 @@ def _device_list(known: list[gpus.Gpu]) -> Check:
     entries = listed.removesuffix(",").split(",")
     # With no GPUs to compare with, only the list's form can be checked.
     imagined = list(dict.fromkeys(entries)) if listed.startswith("GPU-") else [""] * MAX_GPUS
-    usable = len(gpus.select(listed, [gpu.uuid for gpu in known] or imagined))
+    usable = len(gpus.listed_gpus(listed, [gpu.uuid for gpu in known] or imagined))
     if usable < len(entries) and not listed.startswith("MIG-"):
         repeats = not usable and len(set(entries)) < len(entries)
         fault = "repeats an entry" if repeats else f"has the invalid entry {entries[usable]!r}"
