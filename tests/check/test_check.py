@@ -79,7 +79,7 @@ def test_each_module_gets_a_fresh_interpreter(project):
     project.modules(one=CU_INIT, two=CU_INIT, noisy="print('noise'); input")
     result = project.guard("check", "one", "noisy", "two", *SIMULATED)
     assert result.status == 1
-    assert "2 errors (torch was not imported; simulated GPUs)" in result.out
+    assert "2 lines to change: 2 errors (torch was not imported; simulated GPUs)" in result.out
     assert "noise" not in result.out
 
 

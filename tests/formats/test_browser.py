@@ -18,7 +18,8 @@ HOSTILE = (
 )
 # What the measures must notice.
 BROKEN = f"""<body><p style="white-space: nowrap; color: #ccc">{"wide " * 500}</p>
-<p style="margin-top: -35px">on top</p>{HOSTILE}"""
+<p style="margin-top: -35px">on top</p>
+<p style="width: 1px"><i class="number">: 1</i></p>{HOSTILE}"""
 
 
 def _real_run(project):
@@ -87,9 +88,12 @@ def test_nothing_overflows_overlaps_or_fades(seen):
         for view, shown in seen[name]["views"].items():
             faults = shown["scrollsSideways"], shown["overflows"], shown["overlaps"]
             assert faults == (False, [], []), (name, view)
+            assert shown["brokenNumbers"] == 0, (name, view)
             assert shown["contrast"] >= 4.5, (name, view)
     shown = seen["broken"]["views"]["light"]
-    assert all([shown["scrollsSideways"], shown["overflows"], shown["overlaps"]])
+    assert all(
+        [shown["scrollsSideways"], shown["overflows"], shown["overlaps"], shown["brokenNumbers"]]
+    )
     assert shown["contrast"] < 4.5
 
 

@@ -68,7 +68,7 @@ def test_sarif_is_valid_and_has_the_chain(repository):
         {"startLine": 2},
     )
     assert len(result["codeFlows"][0]["threadFlows"][0]["locations"]) == 2
-    assert list(result["partialFingerprints"]) == ["cudaInitGuard/v1"]
+    assert list(result["partialFingerprints"]) == ["cudaInitGuard/v1", "primaryLocationLineHash"]
     assert not result["suppressions"]
     assert not run["invocations"][0]["executionSuccessful"]
     del result["message"]

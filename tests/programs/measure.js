@@ -58,7 +58,9 @@
 
   return {
     title: document.title,
-    firstScreen: boxes.filter(box => box.rect.bottom < innerHeight).map(box => box.text).join(" "),
+    firstScreen: boxes.filter(box => box.rect.bottom < innerHeight)
+      .map(box => (box.parent.matches(".number") ? "" : " ") + box.text).join(""),
+    brokenNumbers: all(".number").filter(number => number.getClientRects().length > 1).length,
     sources: [...new Set(all(".source").map(element => element.textContent))].slice(0, 10),
     height: document.documentElement.scrollHeight,
     scrollsSideways: document.documentElement.scrollWidth > width,

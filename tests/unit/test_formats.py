@@ -27,7 +27,9 @@ def test_users_text_forges_nothing(words):
     finding.trigger = finding.use = site
     finding.modules, finding.unshielded = [words], words
     finding.chain, finding.changes = [site], [Change("CUDA_VISIBLE_DEVICES", words, words)]
-    report = Report({"gpus": "none", "torch": words}, [finding], [words], [words], unused=[words])
+    report = Report(
+        {"gpus": "none", "torch": words}, [finding], [f"{words}."], [words], unused=[words]
+    )
     report.limits, report.cut_short, report.skipped = [words], words, [words]
 
     lines = _report.render(report, "text").split("\n")

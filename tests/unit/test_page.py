@@ -33,6 +33,8 @@ def having(element, name):
 
 
 def words(element):
+    for place in having(element, "place"):  # Its two halves are one word.
+        place.text, place[:] = "".join(place.itertext()), []
     return " ".join(" ".join(element.itertext()).split())
 
 
@@ -168,7 +170,7 @@ def test_the_tree_joins_ways_and_marks_the_lines_to_change():
         "    a/c.py:10",
         "    a/c.py:11",
         "cli.py:7 change this",
-        "  through further lines",
+        "  through ...",
         "  a/c.py:11",
     ]
 
@@ -185,6 +187,42 @@ def test_every_link_has_its_finding():
     links = {link.get("href") for link in page.iter("a")}
     assert len(links) > 190
     assert links <= {f"#{each.get('id')}" for each in page.iter("dl")}
+
+
+def test_the_page_says_what_was_run_and_when():
+    made = report()
+    made.conditions |= {"command": "cuda-init-guard check a", "time": "noon", "imports": 2}
+    header = words(body(made).find("main")[0])
+    assert all(fact in header for fact in ("cuda-init-guard check a", "noon", "2 imports"))
+
+
+def test_one_block_in_plain_sight_accepts_everything():
+    page = body(report(failing(), failing(culprit=site("other"))))
+    [block] = page.findall("main/section[@id='accept']/pre")
+    assert block.text.splitlines() == [
+        "[tool.cuda-init-guard]",
+        'allow = ["early-init:kernels", "early-init:other"]',
+    ]
+    assert words(page).count("allow =") == 1
+
+
+def test_a_stray_context_names_its_ranks():
+    ranks = [lane(n, stray(), rank=n) for n in range(1, 6)]
+    merged = replace(stray(), processes=[ranks[2].process])
+    page = body(report(merged, lanes=ranks))
+    assert "Rank 3 opened" in words(having(page, "change")[0])
+    assert "Each of ranks 1-5 opened" in words(having(page, "family")[0])
+
+
+def test_importlibs_frames_are_folded():
+    machinery = [site("importlib._bootstrap", n, "_load", origin="stdlib") for n in range(5)]
+    [stack] = having(body(report(failing(stack=[IMPORT, *machinery, PROBE]))), "stack")
+    assert [words(row) for row in stack] == [
+        "7 frames",
+        "train.py:3 in <module>",
+        "(5 frames of importlib)",
+        "kernels.py:4 in <module>",
+    ]
 
 
 def test_a_few_ranks_have_a_lane_each():

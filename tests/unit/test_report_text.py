@@ -13,7 +13,7 @@ from cuda_init_guard._policy import judge
 from cuda_init_guard._report import advice, github, text
 from cuda_init_guard._settings import Settings
 from samples import finding, site
-from support import TESTS
+from support import TESTS, load_toml
 
 SARIF = json.loads((TESTS / "schemas/sarif-2.1.0-rtm.5.json").read_bytes())
 FORMATS = pytest.mark.parametrize("form", ["text", "json", "sarif", "github"])
@@ -65,7 +65,7 @@ def test_each_way_to_a_culprit_is_a_block_with_its_own_chain():
     unknown = "\n".join(lines(report(merged)))
     assert (unknown.count("big.py:1"), unknown.count("└─ ...")) == (1, 1)
     lane = Lane(Process("node", 9, 5), None, [], [through(other, culprit, library("small"))])
-    serve, train, _ = "\n".join(lines(report(merged, lanes=[lane]))).split("\n\n")
+    serve, train, *_ = "\n".join(lines(report(merged, lanes=[lane]))).split("\n\n")
     assert all(words in serve for words in ("small.py:1", "move serve.py:8 into", "ranks 5"))
     assert all(words in train for words in ("big.py:1", "move train.py:3 into"))
     assert "Seen:" not in train
@@ -123,6 +123,56 @@ def test_every_format_says_what_else_happened(form):
     assert [words for words in wanted if words not in shown] == []
     assert shown.index("no cuFFT") < min(shown.index("no journal"), shown.index("lib.py"))
     assert form == "json" or "not a bug in your program" in shown
+
+
+def test_the_summary_counts_lines_and_not_touches():
+    touches = [through(LINE, library("lib.ops", n)) for n in range(7)]
+    count = finding("early-device-count", site("other"), level="warning")
+    assert lines(report(*touches))[-1].startswith("1 line to change: 1 error (")
+    assert lines(report(*touches, count))[-1].startswith("2 lines to change: 1 error, 1 warning (")
+
+
+def test_the_summary_says_that_the_shield_was_on():
+    made = report()
+    assert "shield" not in lines(made)[-1]
+    made.conditions["shield"] = True
+    assert "the shield was on" in lines(made)[-1]
+
+
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "github", "html"])
+def test_a_run_that_met_no_harm_says_so_and_each_note_once(form):
+    def says_so(made):
+        return "--fail-on harm" in " ".join(_report.render(made, form).split())
+
+    check = report(finding())
+    check.conditions["imports"] = 1
+    assert says_so(report(finding()))
+    unsure = report(finding(), cut_short="status 3"), report(finding(), gaps=["a gap"])
+    assert not any(map(says_so, [report(), report(finding(), finding("stray-context")), check]))
+    assert not any(map(says_so, unsure))
+    assert _report.render(report(notes=["Twice."] * 2), form).count("Twice.") == 1
+
+
+@pytest.mark.parametrize("count", [1, 3, 12])
+def test_one_block_of_toml_accepts_all_that_fails(tmp_path, count):
+    found = [finding(culprit=site(f"package.module_{n}", 2, "ask")) for n in range(count)]
+    block = "\n".join(lines(report(*found))).partition("table there:\n")[2].partition("\n\n")[0]
+    (tmp_path / "pasted.toml").write_text(block)
+    patterns = load_toml(tmp_path / "pasted.toml")["tool"]["cuda-init-guard"]["allow"]
+    assert len(patterns) == count
+    assert report(*found, settings={"allow": dict.fromkeys(patterns, "")}).status == 0
+
+
+def test_githubs_fingerprint_tells_results_apart_and_outlasts_edits():
+    def hashes(*entries):
+        found = [through(entries[0], library("lib", n), entries=list(entries)) for n in (1, 2)]
+        found[0].fingerprint, found[1].fingerprint = "a", "b"
+        results = json.loads(_report.render(report(*found), "sarif"))["runs"][0]["results"]
+        return {result["partialFingerprints"]["primaryLocationLineHash"] for result in results}
+
+    more = hashes(LINE._replace(line=9), LINE._replace(line=20), site("other"))
+    assert (len(hashes(LINE)), len(more)) == (2, 6)
+    assert hashes(LINE) < more
 
 
 def test_a_crash_is_never_a_bare_no_findings():

@@ -73,5 +73,5 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if extra:
         flags = [flag for flag in command._option_string_actions if flag.startswith("--")]
         raise unknown("option", extra[0].partition("=")[0], flags)
-    options.command = name
+    options.command, options.arguments = name, arguments
     return options

@@ -1,6 +1,7 @@
 """What the subcommands share: flags for settings, and the way from a report to an exit status."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Iterable
 
@@ -40,6 +41,8 @@ def decide(
 
 
 def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> int:
+    if settings.format == "html":
+        report.conditions["command"] = shlex.join(["cuda-init-guard", *options.arguments])
     try:
         write(_report.publish(report, settings, verbose=options.verbose))
     except SetupError:

@@ -28,6 +28,13 @@ def publish(report: Report, settings: Settings, *, verbose: bool = False) -> str
         from cuda_init_guard._report import github
 
         files.append(summary, github.summary(report))
+    if settings.format == "html":  # A page is read later, by somebody who did not see the run.
+        import shlex
+        import time
+
+        words = [os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]
+        report.conditions.setdefault("command", shlex.join(words))
+        report.conditions["time"] = time.strftime("%Y-%m-%d %H:%M:%S %Z")
     if not settings.output:
         return render(report, settings.format, text.Style.of(sys.stdout, verbose=verbose))
     files.write(settings.output, render(report, settings.format, text.Style(verbose=verbose)))

@@ -57,7 +57,17 @@ def seen(findings: Sequence[Finding]) -> str:
 
 
 def headline(finding: Finding) -> str:
-    return rule_of(finding.rule).headline(finding)
+    """A sentence about "a rank" names it."""
+    said = rule_of(finding.rule).headline(finding)
+    ranks = {process.rank for process in finding.processes if process.rank is not None}
+    if not (ranks and said.startswith("a rank ")):
+        return said
+    who = (
+        f"each of ranks {listed(spans(ranks), _MOST_NAMED)}"
+        if len(ranks) > 1
+        else f"rank {min(ranks)}"
+    )
+    return who + said.removeprefix("a rank")
 
 
 def harm(finding: Finding) -> str:
@@ -113,16 +123,24 @@ def below(shown: Site | None, stack: list[Site]) -> Site | None:
     return site if site and shown and not site.is_at(shown) else None
 
 
-def accept(*findings: Finding) -> str:
-    """One line's own pattern; for several, their modules, or else their packages."""
+def patterns(*findings: Finding) -> list[str]:
+    """What accepts them: one line's own pattern, else their module, else their packages."""
     sites = [(finding.rule, finding.culprit) for finding in findings]
     choices = (
         {f"{r}:{s.module}" + f":{s.function}" * (not s.function.startswith("<")) for r, s in sites},
         {site.module for _, site in sites},
     )
     packages = {package_of(site.module) for _, site in sites}
-    patterns = next((choice for choice in choices if len(choice) == 1), packages)
-    return f"allow = [{', '.join(map(_quoted, sorted(patterns)))}]"
+    return sorted(next((choice for choice in choices if len(choice) == 1), packages))
+
+
+def setting(name: str, values: Iterable[str]) -> str:
+    """As pyproject.toml takes it."""
+    return f"{name} = [{', '.join(map(toml, values))}]"
+
+
+def toml(text: str) -> str:
+    return _quoted(text.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def _quoted(text: str) -> str:

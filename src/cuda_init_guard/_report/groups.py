@@ -1,7 +1,12 @@
-"""Findings, gathered by the line that the user has to change."""
+"""Findings, gathered by the line that the user has to change, and the tree of imports below it.
+
+A *way* is a finding as it is reached from just one of its entries.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Process, Site
@@ -9,7 +14,8 @@ from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import READS_COUNT
 from cuda_init_guard._rules import absorber_of, rule_of
 
-_Place = tuple[str, int]
+Place = tuple[str, int]
+UNKNOWN_HOPS = Site("...", 0, "", "", path="...")  # Lines that the report does not hold.
 
 
 class _Way(NamedTuple):
@@ -19,7 +25,7 @@ class _Way(NamedTuple):
     processes: set[Process]
 
 
-Chains = dict[tuple[str, _Place, _Place], _Way]  # By rule, culprit and entry.
+Chains = dict[tuple[str, Place, Place], _Way]  # By rule, culprit and entry.
 
 
 class Group(NamedTuple):
@@ -33,8 +39,39 @@ class Group(NamedTuple):
         return max(self.findings, key=lambda f: (f.level == "error", len(f.effects)))
 
 
-def place(site: Site) -> _Place:
-    return site.file, site.line
+@dataclass
+class Node:
+    """A line in the tree of imports. Findings share it as far as their routes agree."""
+
+    site: Site
+    children: dict[Place, Node] = field(default_factory=dict)
+    below: list[Finding] = field(default_factory=list)  # Those whose route passes through it.
+
+    def add(self, route: Iterable[Site], finding: Finding) -> list[Node]:
+        """Returns this node, and those along the route."""
+        nodes = [self]
+        for site in route:
+            nodes.append(node := nodes[-1].children.setdefault(place(site), Node(site)))
+            node.site = site if site.source else node.site
+            node.below.append(finding)
+        return nodes
+
+
+def route(way: Finding) -> tuple[list[Site], list[Site]]:
+    """The way's hops, before its line to change and from that line on."""
+    line, culprit, places = _line(way), way.culprit, [*map(place, way.chain)][::-1]
+    if place(line) in places:
+        start = -1 - places.index(place(line))
+        return way.chain[:start], [line, *way.chain[start:][1:]]
+    if place(line) != place(culprit) and place(culprit) in places:
+        # The chain is another way's, and holds only from the culprit on.
+        return [], [line, UNKNOWN_HOPS, *way.chain[-1 - places.index(place(culprit)) :]]
+    return [], [line, culprit][: 1 + (place(line) != place(culprit))]
+
+
+def place(site: Site) -> Place:
+    """By the short path, since hosts may keep one file in different folders."""
+    return site.path, site.line
 
 
 def by_line(findings: Iterable[Finding], chains: Chains | None = None) -> list[Group]:
@@ -81,11 +118,11 @@ def chains_of(report: Report) -> Chains:
     return chains
 
 
-def _key(finding: Finding, entry: Site) -> tuple[str, _Place, _Place]:
+def _key(finding: Finding, entry: Site) -> tuple[str, Place, Place]:
     return absorber_of(finding.rule), place(finding.culprit), place(entry)
 
 
-def first_to_freeze(findings: Iterable[Finding]) -> set[_Place]:
+def first_to_freeze(findings: Iterable[Finding]) -> set[Place]:
     """The culprit in each process that first froze something. A mere count freezes nothing."""
     hazards = [finding for finding in findings if rule_of(finding.rule).is_hazard]
     freezing = [finding for finding in hazards if set(finding.effects) - {READS_COUNT}]

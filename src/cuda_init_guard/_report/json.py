@@ -20,7 +20,7 @@ def render(report: Report) -> str:
         "complete": not report.gaps,
         "limits": report.limits,
         "cut_short": report.cut_short or None,
-        "notes": report.limits + words.other_gaps(report) + report.notes + unused,
+        "notes": report.limits + words.other_gaps(report) + words.notes(report) + unused,
         "findings": [_finding(finding) for finding in report.findings],
         "skipped": report.skipped,
         "cards": gpus(report),

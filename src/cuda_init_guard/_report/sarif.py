@@ -28,7 +28,7 @@ def render(report: Report) -> str:
     chains = groups.chains_of(report)
     # GitHub ignores suppressions, so an accepted result would be an open alert.
     results = [
-        _result(way, numbers[way.rule], _fingerprint(finding, way))
+        _result(way, numbers[way.rule], _fingerprints(finding, way))
         for finding in words.to_act_on(report)
         for way in groups.each_way(finding, chains)
     ]
@@ -73,7 +73,7 @@ def _location(site: Site) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, rule_index: int, fingerprint: str) -> dict[str, Any]:
+def _result(finding: Finding, rule_index: int, fingerprints: dict[str, str]) -> dict[str, Any]:
     group = groups.alone(finding)
     is_this_way = any(map(group.line.is_at, finding.chain))
     chain = finding.chain if is_this_way else [group.line, finding.culprit]
@@ -86,17 +86,22 @@ def _result(finding: Finding, rule_index: int, fingerprint: str) -> dict[str, An
         "message": _message(repository.message(group)),
         "locations": [_location(repository.anchor(group))],
         "codeFlows": [{"threadFlows": [flow]}],
-        "partialFingerprints": {"cudaInitGuard/v1": fingerprint},
+        "partialFingerprints": fingerprints,
         "suppressions": [],
     }
 
 
-def _fingerprint(finding: Finding, way: Finding) -> str:
+def _fingerprints(finding: Finding, way: Finding) -> dict[str, str]:
     """Each of several entries is a result of its own, and needs its own identity."""
-    if len(finding.entries) < 2:
-        return finding.fingerprint
     site = way.own_line
-    return f"{finding.fingerprint}-{crc32(ascii((site.owner, site.source)).encode()):08x}"
+    whole = f"{finding.fingerprint}-{crc32(ascii((site.owner, site.source)).encode()):08x}"
+    alike = [s for s in finding.entries if (s.owner, s.source) == (site.owner, site.source)]
+    return {
+        "cudaInitGuard/v1": whole if finding.entries[1:] else finding.fingerprint,
+        # GitHub reads no other key. Left to itself, it hashes the text from the line on, which
+        # all the culprits below one import share, and which any edit near it changes.
+        "primaryLocationLineHash": f"{whole}:{alike.index(site) + 1 if site in alike else 1}",
+    }
 
 
 def _accepted(finding: Finding) -> dict[str, Any]:

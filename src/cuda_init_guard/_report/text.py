@@ -6,13 +6,12 @@ import os
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._report import advice, groups
 from cuda_init_guard._report.advice import printable
-from cuda_init_guard._report.groups import Group, place
+from cuda_init_guard._report.groups import Group, Node, place
 from cuda_init_guard._rules import rule_of
 
 if TYPE_CHECKING:
@@ -22,9 +21,8 @@ __all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render"]
 
 _MOST_BLOCKS = 8  # Any further line to change gets one row.
 _SHORT_SOURCE = 40
-_MOST_ROWS, _LABEL_COLUMN, _CULPRIT_SOURCE = 12, 66, 48
+_MOST_ROWS, _LABEL_COLUMN, _CULPRIT_SOURCE = 11, 66, 48
 _NO_LINE = "(--precise, or `check`, names the line)"
-_UNKNOWN_HOPS = Site("...", 0, "", "", path="...")
 WIDTH = 100
 _COLOURS = {"error": "1;31", "warning": "1;33", "good": "1;32", "bold": "1", "dim": "2"}
 _ASCII_TWIGS = "`- ", "|- ", "|  "
@@ -93,6 +91,7 @@ def render(report: Report, style: Style) -> str:
         *(_block(group, firsts, said, style) for group in found[:whole]),
         _rows(found[whole:], style),
         _ranks(report, style),
+        _section(f"{words.TO_ACCEPT}:", [f"  {line}" for line in words.to_accept(report)], style),
         _section("Remedies tried:", remedies, style),
         [*_remarks(report, style), _summary_line(report, style)],
         _section("Reproducer for a bug report:", reproducer, style),
@@ -126,13 +125,14 @@ def brief(finding: Finding, style: Style = PLAIN) -> str:
 def block(finding: Finding, style: Style) -> str:
     """One finding, as it is printed when it happens."""
     group = groups.alone(finding)
-    rows = draw(group, groups.first_to_freeze([finding]), style)
+    rows = _tree(group, groups.first_to_freeze([finding]), style)
     title = style.line(_title(finding), finding.level)
-    return "\n".join([title, f"  {rows[0]}", *rows[1:], *_fields(group, set(), style)])
+    accept = "" if finding.allowed else advice.setting("allow", advice.patterns(finding))
+    return "\n".join([title, f"  {rows[0]}", *rows[1:], *_fields(group, set(), style, accept)])
 
 
 def _block(group: Group, firsts: Collection[object], said: set[str], style: Style) -> list[str]:
-    head, *rows = draw(group, firsts, style)
+    head, *rows = _tree(group, firsts, style)
     title = style.line(f"  {_title(group.gravest)}", group.gravest.level)
     return [head, title, *rows, *_fields(group, said, style)]
 
@@ -142,7 +142,7 @@ def _title(finding: Finding) -> str:
     return f"{finding.level} {finding.rule}: {advice.headline(finding)}{accepted}"
 
 
-def _fields(group: Group, said: set[str], style: Style) -> list[str]:
+def _fields(group: Group, said: set[str], style: Style, accept: str = "") -> list[str]:
     """`said` holds the harms that the report has explained already."""
     finding, findings = group.gravest, group.findings
     rule, harm = rule_of(finding.rule), advice.harm(finding)
@@ -151,12 +151,12 @@ def _fields(group: Group, said: set[str], style: Style) -> list[str]:
     is_itself = {module for f in findings for module in f.modules} == {group.line.module}
     fields = {
         "Change:": advice.changes(finding),
-        "From:": " -> ".join(site.location for site in outer_hops(group)),
+        "From:": " -> ".join(site.location for site in groups.route(findings[0])[0]),
         "Seen:": "" if is_itself else advice.seen(findings),
         "Harm:": "" if harm in said else harm,
         "Shield:": advice.unshielded(*findings),
         "Fix:": advice.fix(*findings),
-        "Accept:": "" if finding.allowed else advice.accept(*findings),
+        "Accept:": accept,
         "Reason:": finding.reason or "",
     }
     said.add(harm)
@@ -225,7 +225,7 @@ def _remarks(report: Report, style: Style) -> list[str]:
     ]
     lines += map(style.line, words.tallies(report))
     lines += [style.line(f"no longer matches: {entry}") for entry in report.unused]
-    for note in report.notes:
+    for note in words.notes(report):
         lines += style.wrapped("note: ", note, "dim")
     return lines
 
@@ -238,52 +238,57 @@ def _summary_line(report: Report, style: Style) -> str:
     )
 
 
-@dataclass
-class _Node:
-    """A hop. Several findings share it as far as their chains agree."""
-
-    location: str
-    text: str = ""
-    labels: list[str] = field(default_factory=list)
-    children: dict[object, _Node] = field(default_factory=dict)
-
-
 def row(site: Site, width: int = WIDTH) -> str:
     return f"{site.location}  {_source(site, width)}".rstrip()
 
 
-def draw(group: Group, firsts: Collection[object], style: Style) -> list[str]:
+def _tree(group: Group, firsts: Collection[object], style: Style) -> list[str]:
     """The group's line, and then the rows below it. `firsts` are the places to mark as first."""
-    root = _Node(group.line.location, _source(group.line, WIDTH))
-    if _is_users(group):
-        root.labels.append("your line")
+    root, level = Node(group.line), group.gravest.level
     shown, hidden = (group.findings, []) if style.verbose else _choose(group, firsts)
+    texts = {id(root): _source(group.line, WIDTH)}
+    is_users = group.findings[0].entry is not None and not group.line.distribution
+    labels = {id(root): ["your line"] * is_users}
     named: set[str] = set()
-    level = group.gravest.level
     for finding in shown:
-        culprit = _add(root, group.line, finding)
-        site = finding.culprit
-        labels = [_package(site)] if site.distribution and _package(site) not in named else []
-        labels += [finding.level] * (finding.level != level)
-        labels += ["first touch"] * (place(site) in firsts and finding.when is not None)
-        culprit.labels += labels
+        site, name = finding.culprit, finding.call.rpartition(".")[2]
+        *_, last = nodes = root.add(groups.route(finding)[1][1:], finding)
+        culprit = next((node for node in nodes[1:] if node.site.is_at(site)), root)
+        if culprit is not root:
+            texts[id(culprit)] = _source(site, _CULPRIT_SOURCE)
+        if finding.effects and last is not root:
+            said = "" if name in last.site.source else texts.get(id(last))
+            texts[id(last)] = f"{said} -> {name}()" if said else f"{name}()"
+        elif finding.effects and name not in group.line.source:
+            root.add([_remark(f"{finding.call}()")], finding)
+        labels.setdefault(id(culprit), []).extend(
+            [_package(site)] * bool(site.distribution and _package(site) not in named)
+            + [finding.level] * (finding.level != level)
+            + ["first touch"] * (place(site) in firsts and finding.when is not None)
+        )
         named.add(_package(site))
     if hidden:
         packages = Counter(_package(finding.culprit) for finding in hidden)
         where = advice.listed((name for name, _ in packages.most_common()), 4)
-        root.children["more"] = _Node(f"{advice.counted(len(hidden), 'more line')} in {where}")
-    head = style.line(_labelled(f"{root.location}  {root.text}".rstrip(), root), "bold")
-    return [head, *map(style.line, _branches(root, "  ", style))]
+        root.add([_remark(f"{advice.counted(len(hidden), 'more line')} in {where}")], hidden[0])
+
+    def rows(node: Node, start: str, indent: str, width: int) -> Iterator[str]:
+        text = f"{start}{node.site.location:<{width}}  {texts.get(id(node), '')}".rstrip()
+        marks = ", ".join(labels.get(id(node), ()))
+        yield f"{text:<{_LABEL_COLUMN}} <- {marks}" if marks else text
+        end, twig, down = style.twigs
+        children = list(node.children.values())
+        width = max((len(c.site.location) for c in children if texts.get(id(c))), default=0)
+        for child in children:
+            branch, below = (end, "   ") if child is children[-1] else (twig, down)
+            yield from rows(child, indent + branch, indent + below, width)
+
+    head, *rest = rows(root, "", "  ", 0)
+    return [style.line(head, "bold"), *map(style.line, rest)]
 
 
-def outer_hops(group: Group) -> list[Site]:
-    """The imports that lead to the group's line."""
-    chain = group.findings[0].chain
-    return next((chain[:n] for n, site in enumerate(chain) if site.is_at(group.line)), [])
-
-
-def _is_users(group: Group) -> bool:
-    return group.findings[0].entry is not None and not group.line.distribution
+def _remark(words: str) -> Site:
+    return groups.UNKNOWN_HOPS._replace(path=words)
 
 
 def _choose(group: Group, firsts: Collection[object]) -> tuple[list[Finding], list[Finding]]:
@@ -298,58 +303,13 @@ def _choose(group: Group, firsts: Collection[object]) -> tuple[list[Finding], li
     rows: set[object] = set()
     chosen: set[int] = set()
     for *_, number in sorted(ranked):
-        hops = tuple(map(place, _hops(group.line, group.findings[number])))
+        hops = tuple(map(place, groups.route(group.findings[number])[1][1:]))
         needed = rows | {hops[: depth + 1] for depth in range(len(hops))}
         if len(needed) <= _MOST_ROWS or not chosen:
             rows = needed
             chosen.add(number)
     numbered = list(enumerate(group.findings))
     return [f for n, f in numbered if n in chosen], [f for n, f in numbered if n not in chosen]
-
-
-def _hops(line: Site, finding: Finding) -> list[Site]:
-    """The chain below `line`. It may be the chain of another way, which holds from the culprit."""
-    chain = finding.chain
-    for start, gap in (line, []), (finding.culprit, [_UNKNOWN_HOPS, finding.culprit]):
-        for index, site in reversed(list(enumerate(chain))):
-            if site.is_at(start):
-                return gap + chain[index + 1 :]
-    return [] if finding.culprit.is_at(line) else [finding.culprit]
-
-
-def _add(root: _Node, line: Site, finding: Finding) -> _Node:
-    """Returns the culprit's node."""
-    node = culprit = root
-    last = line
-    for last in _hops(line, finding):
-        node = node.children.setdefault(place(last), _Node(last.location))
-        if last.is_at(finding.culprit):
-            culprit, node.text = node, _source(last, _CULPRIT_SOURCE)
-    name = finding.call.rpartition(".")[2]
-    if not finding.effects:
-        return culprit
-    if node is root:
-        if name not in line.source:
-            root.children[finding.call] = _Node(f"{finding.call}()")
-    elif name in last.source or not node.text:
-        node.text = f"{name}()"
-    else:
-        node.text += f" -> {name}()"
-    return culprit
-
-
-def _branches(parent: _Node, indent: str, style: Style) -> Iterator[str]:
-    last, other, down = style.twigs
-    nodes = list(parent.children.values())
-    width = max((len(node.location) for node in nodes if node.text), default=0)
-    for node in nodes:
-        twig, below = (last, "   ") if node is nodes[-1] else (other, down)
-        yield _labelled(f"{indent}{twig}{node.location:<{width}}  {node.text}".rstrip(), node)
-        yield from _branches(node, indent + below, style)
-
-
-def _labelled(text: str, node: _Node) -> str:
-    return f"{text:<{_LABEL_COLUMN}} <- {', '.join(node.labels)}" if node.labels else text
 
 
 def _source(site: Site, width: int) -> str:

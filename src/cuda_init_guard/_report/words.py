@@ -1,16 +1,25 @@
 """Phrases about a whole run, which every format shares."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
+from cuda_init_guard._report import advice, groups
 from cuda_init_guard._report.advice import counted, listed
 from cuda_init_guard._rules import rule_of
 
+TABLE = "[tool.cuda-init-guard]"
+TO_ACCEPT = "To accept these instead, put this in pyproject.toml, or add it to the table there"
+_NO_HARM = (
+    "No harm followed in this run: these touches were only early. "
+    "With --fail-on harm, a run fails only where harm follows."
+)
+_LONGEST_SETTING, _MOST_PATTERNS = 90, 12
 _GPUS = {
     "real": "real GPUs",
     "simulated": "simulated GPUs",
-    "none": "no GPU here, so code behind a GPU check did not run",
+    "none": "no GPU",
 }
 
 
@@ -22,6 +31,32 @@ def is_tolerated(finding: Finding, report: Report) -> bool:
 
 def to_act_on(report: Report) -> list[Finding]:
     return [f for f in report.findings if not (f.allowed or is_tolerated(f, report))]
+
+
+def lines_to_change(findings: Iterable[Finding]) -> dict[groups.Place, str]:
+    """Each with the level of the gravest finding that it leads to."""
+    found = sorted(groups.by_line(findings), key=lambda group: group.gravest.level == "error")
+    return {groups.place(group.line): group.gravest.level for group in found}
+
+
+def to_accept(report: Report) -> list[str]:
+    """One block of TOML for all that fails. Two `allow` lines would not be valid."""
+    lines = groups.by_line(report.failing)
+    patterns = sorted({pattern for group in lines for pattern in advice.patterns(*group.findings)})
+    if len(patterns) > _MOST_PATTERNS:
+        return [TABLE, 'baseline = "cuda-init-baseline.json"  # Then run with --update-baseline.']
+    line = advice.setting("allow", patterns)
+    if len(line) <= _LONGEST_SETTING:
+        return [TABLE, line] if patterns else []
+    return [TABLE, "allow = [", *(f"    {advice.toml(pattern)}," for pattern in patterns), "]"]
+
+
+def notes(report: Report) -> list[str]:
+    """Each once, and none that is said as a gap."""
+    is_whole_run = not ("imports" in report.conditions or report.gaps or report.cut_short)
+    harmless = all(rule_of(finding.rule).is_hazard for finding in report.findings)
+    said = [*report.notes, *[_NO_HARM] * bool(is_whole_run and harmless and report.failing)]
+    return [note for note in dict.fromkeys(said) if note not in report.gaps]
 
 
 def limits(report: Report) -> list[str]:
@@ -48,7 +83,7 @@ def tallies(report: Report) -> list[str]:
 def remarks(report: Report) -> list[str]:
     """All that is neither a finding nor a gap, for the formats that have one place for it."""
     return [
-        *report.notes,
+        *notes(report),
         *tallies(report),
         *(f"No longer matches: {entry}" for entry in report.unused),
         *(f"Tried ({remedy.result}): {remedy.action}" for remedy in report.remedies),
@@ -56,8 +91,10 @@ def remarks(report: Report) -> list[str]:
 
 
 def summary(report: Report) -> str:
-    levels = Counter(finding.level for finding in to_act_on(report))
+    levels = Counter(lines_to_change(to_act_on(report)).values())
     counts = [counted(levels[name], name) for name in ("error", "warning") if levels[name]]
+    if counts:
+        counts[0] = f"{counted(levels.total(), 'line')} to change: {counts[0]}"
     if hazards := sum(is_tolerated(finding, report) for finding in report.findings):
         counts.append(counted(hazards, "hazard"))
     if accepted := sum(finding.allowed for finding in report.findings):
@@ -69,4 +106,5 @@ def summary(report: Report) -> str:
         verdict = f"{', '.join(counts) or 'nothing found so far'}; cut short: {report.cut_short}"
     torch = report.conditions.get("torch")
     setting = f"torch {torch}" if torch else "torch was not imported"
-    return f"{verdict} ({setting}; {_GPUS[report.conditions['gpus']]})"
+    shield = "; the shield was on" if report.conditions.get("shield") else ""
+    return f"{verdict} ({setting}; {_GPUS[report.conditions['gpus']]}{shield})"

@@ -1,9 +1,14 @@
-"""Builds HTML so that a plain string can only ever be text."""
+"""Builds HTML so that a plain string can only ever be text, and the pieces that sections share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from html import escape
 
-from cuda_init_guard._report.advice import printable
+from cuda_init_guard._model.finding import Finding, Process, Site
+from cuda_init_guard._report import advice
+from cuda_init_guard._rules import rule_of
+
+TONES = ERROR, WARNING, ACCEPTED = "error", "warning", "accepted"  # Classes, the gravest first.
+_MOST_SPANS = 8
 
 
 class Markup(str):
@@ -53,4 +58,58 @@ def section(name: str, title: str, legend: str, *body: str) -> Markup:
 
 def _escaped(text: str) -> str:
     """Pure ASCII, so that the page survives a standard output of any encoding."""
-    return escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()
+    return escape(advice.printable(text)).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def tone(*findings: Finding) -> str:
+    tones = (ACCEPTED if f.allowed else WARNING if f.level == WARNING else ERROR for f in findings)
+    return min(tones, key=TONES.index, default=ACCEPTED)
+
+
+def gravity(finding: Finding) -> tuple[bool, bool, int]:
+    """Sorts what fails first, and then harm that has happened before harm that may."""
+    return not finding.fails, rule_of(finding.rule).is_hazard, TONES.index(tone(finding))
+
+
+def anchor(finding: Finding) -> str:
+    return f"finding-{finding.fingerprint}"
+
+
+def badge(finding: Finding) -> Markup:
+    label = f"{ACCEPTED if finding.allowed else finding.level} {finding.rule}"
+    return tag(f"span.badge.{tone(finding)}", label)
+
+
+def link(finding: Finding, *children: str) -> Markup:
+    return tag("a", *children, href=f"#{anchor(finding)}")
+
+
+def line(site: Site) -> Markup:
+    source = site.source and tag("code.source", site.source)
+    hint = tag("span.count", "(`check` names the line)") if site.file and not site.line else ""
+    return joined(location(site), " ", source or hint)
+
+
+def location(site: Site) -> Markup:
+    """A narrow screen may break a path anywhere, but not in or before the line's number."""
+    start, end = site.path[:-3], site.location.removeprefix(site.path[:-3])
+    return tag("span.place", start, tag("span.number", end))
+
+
+def package(site: Site) -> str:
+    return " ".join(filter(None, [site.distribution, site.version]))
+
+
+def sentence(phrase: str) -> str:
+    return f"{phrase[:1].upper()}{phrase[1:]}."
+
+
+def named(processes: Collection[Process]) -> str:
+    """Such as "ranks 0-3, 8", or "pid 77" for what is no rank."""
+    ranks = {process.rank for process in processes if process.rank is not None}
+    pids = {process.pid for process in processes if process.rank is None}
+    return "; ".join(numbered(*pair) for pair in (("rank", ranks), ("pid", pids)) if pair[1])
+
+
+def numbered(noun: str, numbers: set[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {advice.listed(advice.spans(numbers), _MOST_SPANS)}"
