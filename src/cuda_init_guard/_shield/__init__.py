@@ -40,6 +40,7 @@ _replies: dict[tuple[bytes | None, ...], list[Gpu] | str] = {}
 # By process, since a fork may copy a lock that is held. A signal handler or a greenlet may ask
 # while its own thread holds one.
 _locks: dict[int, RLock] = {}
+_described: dict[str, "Properties"] = {}  # By UUID.
 
 
 class UnansweredError(Exception):
@@ -173,7 +174,8 @@ class _Cuda:
     def _properties(self, index: int) -> "Properties":
         if index >= len(gpus := self._gpus()):
             raise UnansweredError("NVML lists a GPU that the driver does not")
-        return Properties(gpus[index], self._native.get("_CudaDeviceProperties"))
+        new = Properties(gpus[index], index, self._native.get("_CudaDeviceProperties"))
+        return _described.setdefault(gpus[index].uuid, new)
 
     def _accelerator(self) -> Any:
         counts = parse_version(self._build["__version__"]) == (2, 6)  # Later ones name the build's.
@@ -216,8 +218,8 @@ def _arch_flags() -> str:
     return str(flags.decode())
 
 
-class Uuid:
-    """Reads as `torch._C._CUuuid` does."""
+class _Uuid:
+    """Stands in for `torch._C._CUuuid`."""
 
     def __init__(self, text: str) -> None:
         self._text, self.bytes = text, list(bytes.fromhex(text.replace("-", "")))
@@ -225,18 +227,39 @@ class Uuid:
     def __str__(self) -> str:
         return self._text
 
+    def __repr__(self) -> str:
+        return f"<torch._C._CUuuid object at {id(self):#x}>"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other).__name__ in ("_Uuid", "_CUuuid") and str(other) == self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
 
 class Properties:
-    """Reads as `_CudaDeviceProperties` does, with the attributes that it has in this release."""
+    """Stands in for `_CudaDeviceProperties`, which only torch's C++ can construct."""
 
-    __slots__ = ("__dict__", "_real")
+    __slots__ = ("__dict__", "__weakref__", "_index", "_real")
 
-    def __init__(self, gpu: Gpu, real: type | None) -> None:
-        """`real` is torch's class, which a CPU-only build lacks."""
-        self._real = real
-        names = {"name": gpu.name, "gcnArchName": gpu.name, "uuid": Uuid(gpu.uuid[4:])}
+    def __init__(self, gpu: Gpu, index: int, real: type | None) -> None:
+        """It has the attributes of `real`, torch's class, which a CPU-only build lacks."""
+        self._index, self._real = index, real
+        names = {"name": gpu.name, "gcnArchName": gpu.name, "uuid": _Uuid(gpu.uuid[4:])}
         fields = names | dict(gpu.properties)
         vars(self).update({k: v for k, v in fields.items() if not real or hasattr(real, k)})
+
+    def __eq__(self, other: Any) -> bool:
+        """torch has one object for each GPU, so its own, from after the start, is equal too."""
+        if type(other) is not self._real:
+            return self is other
+        if "uuid" in vars(self):
+            return bool(vars(self)["uuid"] == getattr(other, "uuid", None))
+        describe = globals_of("torch.cuda")["_get_device_properties"]
+        count = globals_of("torch._C")["_cuda_getDeviceCount"]()
+        return self._index < count and describe(self._index) is other and repr(other) == repr(self)
+
+    __hash__ = object.__hash__
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 PATIENCE = 60  # Seconds. The driver of a machine with many cold GPUs takes tens of them.
 _TIME_TO_END = 5
 _NO_DEVICE, _SIGKILL = 100, 9
-# A property's name, which is torch's where torch has one -> its CUdevice_attribute.
+# torch's name for a property -> its CUdevice_attribute.
 _ATTRIBUTES = {
     "major": 75,
     "minor": 76,
@@ -25,7 +25,6 @@ _ATTRIBUTES = {
     "max_threads_per_multi_processor": 39,
     "max_threads_per_block": 1,
     "warp_size": 10,
-    "regs_per_block": 12,
     "regs_per_multiprocessor": 82,
     "shared_memory_per_block": 8,
     "shared_memory_per_block_optin": 97,
@@ -134,6 +133,15 @@ def _nvml_gpu(nvml: ctypes.CDLL, index: int) -> Gpu:
     if hasattr(nvml, "nvmlDeviceGetMigMode"):  # A GPU without MIG gives an error, and stays 0.
         nvml.nvmlDeviceGetMigMode(handle, ctypes.byref(mig), ctypes.byref(pending))
     return Gpu(_text(name), (major.value, minor.value), _text(uuid), mig.value == 1)
+
+
+def driver_release() -> str:
+    """Such as "570.86.15"; "" where NVML cannot say."""
+    release = ctypes.create_string_buffer(96)
+    with suppress(UnavailableError):
+        _call(nvml := _load("libnvidia-ml.so.1", "nvml.dll"), "nvmlInit_v2")
+        _call(nvml, "nvmlSystemGetDriverVersion", release, 96)
+    return _text(release)
 
 
 def _text(buffer: Any) -> str:

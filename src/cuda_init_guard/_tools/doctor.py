@@ -87,21 +87,23 @@ def _attempt(listing: Any) -> list[gpus.Gpu] | gpus.UnavailableError:
         return error
 
 
-def _python(*arguments: str, environment: dict[str, str]) -> Any:
+def ask_python(
+    *arguments: str, environment: dict[str, str], stdin: str = "", seconds: int = _TIMEOUT
+) -> Any:
     """The JSON on the child's last line, or its complaint as a string."""
     try:
         done = subprocess.run(
             [sys.executable, *arguments],
             env=environment,
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_TIMEOUT,
+            timeout=seconds,
         )
         return json.loads(done.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
-        return f"no answer in {_TIMEOUT} s"
+        return f"no answer in {seconds} s"
     except (ValueError, IndexError):
         return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
 
@@ -113,7 +115,7 @@ def _hook_and_torch(has_gpu: bool) -> Iterator[Check]:
         environment = launch.guarded_environment(Settings({"journal": run.scratch}), run)
         environment.pop(GPUS_VARIABLE, None)  # It tests the hook, and needs no GPU.
         code = f"import sys; sys.path.append({run.scratch!r}); import doctor_control"
-        torch = _python("-c", code, environment=environment)
+        torch = ask_python("-c", code, environment=environment)
         reader.read_run(run)
     report = reader.report()
     caught = any(finding.culprit.module == "doctor_control" for finding in report.findings)
@@ -149,7 +151,7 @@ def _torch(answer: Any, has_gpu: bool) -> Check:
 
 def _other_hooks() -> Check:
     name = "other start-up hooks"
-    hooks = _python("-S", "-c", _HOOK_FINDER, environment=launch.unguarded_environment())
+    hooks = ask_python("-S", "-c", _HOOK_FINDER, environment=launch.unguarded_environment())
     if isinstance(hooks, str):
         return _problem(name, f"They could not be run: {hooks}", "Mend the hook that fails.")
     if hooks:
