@@ -7,7 +7,8 @@ HERE = Path(__file__).parent
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
 # Job -> the arguments that start it.
 JOBS = {path.stem: (path,) for path in sorted(HERE.glob("[!_]*.py"))}
-JOBS["ddp"] = *TORCHRUN, HERE / "ddp.py"
+JOBS |= {job: (*TORCHRUN, *JOBS[job]) for job in ("compiled_gpt", "ddp", "fsdp_divide_factor")}
+NEED_TRL = ("liger", "trl_sft")
 
 
 def outcome(output):

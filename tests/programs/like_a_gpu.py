@@ -8,9 +8,9 @@ import threading
 
 import torch
 
-from cuda_init_guard._simulate import hooks, witness
+from cuda_init_guard._simulate import loaded, witness
 
-hooks.loaded("torch")
+loaded("torch")
 seen, events = {}, []
 witness.listen(lambda kind, call, gpu: events.append([kind, call, gpu]))
 
@@ -46,9 +46,33 @@ seen["contexts after a new thread"] = witness.contexts()
 
 def draw():
     dropped = torch.nn.functional.dropout(torch.ones(64, device="cuda"))
-    return [*torch.rand(2, device="cuda").tolist(), *dropped.tolist()]
+    recurred = layers(torch.ones(4, 2, device="cuda"))[0].flatten()
+    return [*torch.rand(2, device="cuda").tolist(), *dropped.tolist(), *recurred.tolist()]
 
 
+def draws_beside_another_thread():
+    """The CPU's numbers for one seed, while a thread draws on the GPU."""
+    busy, done = threading.Event(), threading.Event()
+
+    def train():
+        while not done.is_set():
+            torch.nn.functional.dropout(torch.rand(100_000, device="cuda:1"))
+            busy.set()
+
+    (thread := threading.Thread(target=train)).start()
+    busy.wait()
+    drawn = cpu_draws()
+    done.set()
+    thread.join()
+    return drawn
+
+
+def cpu_draws():
+    torch.manual_seed(0)
+    return [torch.rand(1).item() for _ in range(3000)]
+
+
+layers = torch.nn.RNN(2, 4, 2, dropout=0.5).cuda()
 torch.manual_seed(3)
 on_cpu, first, state, second = torch.get_rng_state(), draw(), torch.cuda.get_rng_state(), draw()
 own = [torch.Generator("cuda").manual_seed(seed) for seed in (5, 5, 6)]
@@ -59,7 +83,10 @@ seen["random"] = {
     "a state is restored": (torch.cuda.set_rng_state(state), draw())[1] == second,
     "a seed is repeated": (torch.manual_seed(3), draw())[1] == first,
     "generators": own[0] == own[1] != own[2],
+    "another thread's CPU stream is untouched": draws_beside_another_thread() == cpu_draws(),
 }
+layers.cpu()
+torch.cuda.reset_peak_memory_stats()
 
 before = torch.cuda.memory_allocated()
 block = torch.zeros(1 << 20, device="cuda") + 1
@@ -77,6 +104,22 @@ seen["foreach"] = [x.device.index for x in torch._foreach_add([ones(1), ones(2)]
 with torch.profiler.profile() as profile:
     ones() + 1
 seen["profiled"] = "aten::add" in {event.name for event in profile.events()}
+
+counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    counter += 1
+    noise = torch.rand(4, device="cuda")
+counts, noises = [counter.item()], []
+torch.cuda.manual_seed(7)
+for _ in range(2):
+    graph.replay()
+    counts.append(counter.item())
+    noises.append(noise.tolist())
+torch.cuda.manual_seed(7)
+seen["a counter after capture and replays"] = counts
+seen["random"]["a replay draws as the same call would"] = noises == [
+    torch.rand(4, device="cuda").tolist() for _ in range(2)
+]
 seen["limits so far"] = [call for kind, call, _ in events if kind == "limit"]
 
 seen["errors"] = {
@@ -88,8 +131,22 @@ seen["errors"] = {
     "no such GPU": error_of(lambda: ones(4)),
     "a generator for the CPU": error_of(lambda: ones().normal_(generator=torch.Generator())),
     "too large": error_of(lambda: torch.empty(81 << 30, dtype=torch.uint8, device="cuda")),
-    "no twin": error_of(lambda: torch._masked_scale(ones(), ones().byte(), 2.0)),
+    "no CPU kernel": error_of(lambda: torch._masked_scale(ones(), ones().byte(), 2.0)),
 }
+
+mask = counter > 0
+waiting = {
+    "item": counter.item,
+    "nonzero": counter.nonzero,
+    "a mask": lambda: counter[mask],
+    "a blocking copy": counter.cpu,
+    "synchronize": torch.cuda.synchronize,
+}
+with torch.cuda.stream(stream):
+    (failed := torch.cuda.CUDAGraph()).capture_begin()
+    counter += 1
+    seen["errors"] |= {name: error_of(work) for name, work in waiting.items()}
+    seen["errors"]["the end of a failed capture"] = error_of(failed.capture_end)
 
 reading, writing = os.pipe()
 if not os.fork():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 GPU = torch.device("cuda", 1)
+RECENT = torch.__version__ >= "2.8"
 WORK = []
 work = WORK.append
 
@@ -138,6 +139,92 @@ def dynamo(device):
         return y * y.sum().item()
 
     return torch.compile(step, backend="eager")(rows(device, 4))
+
+
+@work
+def compiled(device):
+    def loss(x):
+        return functional.scaled_dot_product_attention(x, x, x).sin().sum()
+
+    x = rows(device, 1, 2, 4, 8).requires_grad_()
+    forms = [{}, {"mode": "reduce-overhead"}, {"mode": "max-autotune"}, {"dynamic": True}]
+    results = []
+    for options in forms:
+        torch.compiler.reset()
+        result = (torch.compile(loss, **options) if device == GPU else loss)(x)
+        results.append([result, torch.autograd.grad(result, x)])
+    return results
+
+
+@work
+def attention_in_every_form(device):
+    query, key = rows(device, 2, 4, 3, 8).requires_grad_(), rows(device, 2, 4, 5, 8)
+    masks = None, rows(device, 3, 5) > -1, rows(device, 2, 1, 3, 5), rows(device, 4, 3, 5)
+    attend = functional.scaled_dot_product_attention
+    results = [attend(query, key, key, mask, scale=0.3) for mask in masks]
+    results += attend(query[0], key[0], key[0]), attend(query, key, key[..., :2])
+    if RECENT:
+        results.append(attend(query, key[:, :2], key[:, 2:], enable_gqa=True))
+    return results, [torch.autograd.grad(result.sin().sum(), query) for result in results]
+
+
+@work
+def kernels_that_only_cuda_has(device):
+    x, values, places = rows(device, 4, 4).round(), rows(device, 0), rows(device, 0).long()
+    results = [*torch.mode(x, out=(values, places))]
+    if RECENT:
+        low, wide = rows(device, 2, 4, 4).bfloat16(), {"out_dtype": torch.float}
+        low, wide = (low, wide) if device == GPU else (low.float(), {})
+        results += torch.bmm(low, low, **wide), torch.addmm(x, *low, beta=2, alpha=3, **wide)
+        results += trained(device, nn.Sequential(nn.Linear(4, 6), nn.RMSNorm(6)), 2, 3, 4)
+    return results
+
+
+@work
+def a_captured_training_step(device):
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).to(device), rows(device, 5, 4)
+    optimizer = torch.optim.AdamW(model[1].parameters(), lr=0.1, capturable=device == GPU)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model(x).sin().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    step()
+    if device == GPU:
+        with torch.cuda.device(GPU), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            loss = step()
+    losses = []
+    for _ in range(3):
+        x.copy_(rows(device, 5, 4))
+        losses.append((graph.replay(), loss.clone())[1] if device == GPU else step())
+    return losses, list(model.state_dict().values())
+
+
+@work
+def graphed_callables(device):
+    model = nn.Linear(4, 3).to(device)
+    example = rows(device, 5, 4)
+    if device == GPU:
+        with torch.cuda.device(GPU):
+            torch.cuda.graph.default_capture_stream = None
+            model = torch.cuda.make_graphed_callables(model, (example,))
+    return trained(device, model, 5, 4)
+
+
+@work
+def operators_of_other_libraries(device):
+    def compiled_kernel(_):
+        raise AssertionError("a GPU would run this")
+
+    library, results = torch.library.Library(f"on_{device.type}", "DEF"), []
+    for name, keys in {"a": ("CPU", "CUDA"), "b": ("CUDA", "CompositeExplicitAutograd")}.items():
+        library.define(f"{name}(Tensor x) -> Tensor")
+        for key in keys:
+            library.impl(name, compiled_kernel if key == "CUDA" else torch.cos, key)
+        results.append(getattr(getattr(torch.ops, library.ns), name)(rows(device, 3)))
+    return results
 
 
 for piece in WORK:

@@ -5,6 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -26,6 +27,17 @@ def collectives(rank):
         assert x.item() == expected[rank]
         dist.reduce_scatter(x := blank(1), list(mine().chunk(2)), operation)
         assert x.item() == expected[rank]
+    for factor in (0.5, torch.tensor([0.5], device="cuda")):
+        dist.all_reduce(x := mine(), dist._make_nccl_premul_sum(factor))
+        assert x.tolist() == [6, 7]
+        dist.reduce_scatter_tensor(x := blank(1), mine(), dist._make_nccl_premul_sum(factor))
+        assert x.item() == 6 + rank
+    assert functional.all_reduce(mine(), "max", dist.group.WORLD).tolist() == [11, 12]
+    x = mine()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(x)
+    graph.replay()
+    assert x.tolist() == [12, 14]
     dist.all_reduce(x := mine().bfloat16())
     assert x.tolist() == [12, 14]
     dist.broadcast(x := mine(), 1)

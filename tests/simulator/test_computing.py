@@ -10,7 +10,7 @@ BOTH = pytest.mark.parametrize("environment", ["torch23", "torch214"])
 GPUS = "9.0,9.0,9.0,9.0"
 LIMIT = "is not supported by cuda-init-guard's simulated GPUs"
 LISTENER = """
-from cuda_init_guard._simulate import hooks, witness
+from cuda_init_guard._simulate import loaded, witness
 witness.listen(lambda *event: print(*event, flush=True))
 """
 
@@ -44,7 +44,12 @@ def test_they_behave_like_gpus(project, environment):
         "no such GPU": "CUDA error: invalid device ordinal",
         "a generator for the CPU": "Expected a 'cuda' device type for generator but found 'cpu'",
         "too large": "CUDA out of memory",
-        "no twin": f"aten::_masked_scale {LIMIT}",
+        "no CPU kernel": f"aten::_masked_scale {LIMIT}",
+        **dict.fromkeys(
+            ("item", "nonzero", "a mask", "a blocking copy", "synchronize"),
+            "CUDA error: operation not permitted when stream is capturing",
+        ),
+        "the end of a failed capture": "CUDA error: operation failed due to a previous error",
         "a forked child": "CUDA error: initialization error",
         "read after a skipped kernel": f"CUDA error: {kernel} {LIMIT}",
         "copy after a skipped kernel": f"CUDA error: {kernel} {LIMIT}",
@@ -60,6 +65,7 @@ def test_they_behave_like_gpus(project, environment):
         "streams": [True, [3, 3], True],
         "foreach": [1, 2],
         "profiled": True,
+        "a counter after capture and replays": [0, 1, 2],
         "limits so far": [],
         "child's events": [["refused", "aten::add_.Tensor", -1]],
         "after those": 1,
@@ -75,7 +81,7 @@ def test_they_behave_like_gpus(project, environment):
 def test_other_allocators(project, environment, setting):
     code = """
         import listener, torch
-        listener.hooks.loaded("torch")
+        listener.loaded("torch")
         for _ in range(2):
             total = (torch.ones(1 << 23, device="cuda") * 2).sum().item()
             torch.cuda.empty_cache()
@@ -87,7 +93,7 @@ def test_other_allocators(project, environment, setting):
 
 
 @pytest.mark.cuda_build
-def test_without_twins_no_number_is_read_back(project):
+def test_without_stand_ins_no_number_is_read_back(project):
     code = """
         import listener, torch
         x = torch.tensor([1.0, 2.0], device="cuda")
@@ -106,7 +112,7 @@ def test_threads_and_other_libraries(project):
     code = """
         import faulthandler, threading, time, listener, torch
         faulthandler.dump_traceback_later(200, exit=True)
-        listener.hooks.loaded("torch")
+        listener.loaded("torch")
         torch.cuda.init()
 
         def poll():  # It keeps the GIL while it waits for the allocator, which is calling CUDA.
@@ -117,7 +123,7 @@ def test_threads_and_other_libraries(project):
         x = torch.ones(1, device="cuda")
         polling = False
 
-        import triton, triton.language as tl
+        import triton, triton.language as tl  # Until loaded() hears of it, it compiles.
         @triton.jit
         def double(values): tl.store(values, tl.load(values) * 2)
         try: double[(1,)](x)
@@ -128,10 +134,9 @@ def test_threads_and_other_libraries(project):
         print(numba.cuda.to_device(numpy.arange(3)).copy_to_host())
 
         import torchvision  # Loaded after the first tensor.
-        listener.hooks.loaded("torchvision")
         print(torchvision.ops.nms(torch.ones(1, 4, device=x.device), x, 0.5).tolist())
 
-        import cupy  # It cannot tell us of its launches, so what is on the gpus may be stale.
+        import cupy  # It cannot tell us of its launches, so what is on the GPUs may be stale.
         for work in (cupy.cuda.runtime.getDeviceCount, x.item):
             try: work()
             except RuntimeError as error: print("CuPy" if "cupy" in str(error) else str(error))

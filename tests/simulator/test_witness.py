@@ -1,10 +1,12 @@
 """What the stand-in driver tells a listener, and that listening changes nothing."""
 
 import ast
+import os
 import textwrap
 
 import pytest
 
+from cuda_init_guard._simulate import build
 from support import simulator_variables
 
 LISTENER = """\
@@ -42,6 +44,7 @@ def test_starts_contexts_and_limits_come_once_with_their_line(project):
         [("start", "cudaGetDeviceCount", -1, 2), True, []],
         [
             ("context", "cudaSetDevice", 1, 4),
+            ("invalid", "cudaSetDevice", 2, 4),
             ("context", "cudaMalloc", 0, 5),
             ("limit", "cuGraphCreate", 1, 7),
             ("limit", "cudaGraphCreate", 1, 7),
@@ -123,23 +126,20 @@ def test_an_exception_from_a_signal_handler_reaches_the_program(project):
     assert shown(project, code) == [["start", "context", ("too slow", 5), [1]]]
 
 
-@pytest.mark.parametrize("caller", ["CDLL", "PyDLL"])
-def test_a_thread_that_keeps_the_gil_while_it_waits_for_the_callers_lock(project, caller):
-    project.write(
-        "locked.c",
-        """
-        #include <pthread.h>
-        int cuInit(unsigned);
-        static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-        int start(void) {
-            pthread_mutex_lock(&lock);
-            int code = cuInit(0);
-            pthread_mutex_unlock(&lock);
-            return code;
-        }
-        """,
-    )
-    assert project.call("cc", "-shared", "-fPIC", "-olocked.so", "locked.c").status == 0
+LOCKS = {
+    "mutex": "static std::mutex lock; std::lock_guard<std::mutex> held(lock); return cuInit(0);",
+    "static": "static int code = cuInit(0); return code;",
+    "once": "static std::once_flag flag; std::call_once(flag, [] { cuInit(0); }); return 0;",
+}
+
+
+@pytest.mark.parametrize(
+    ("caller", "lock"), [("CDLL", "mutex"), *(("PyDLL", lock) for lock in LOCKS)]
+)
+def test_a_thread_that_keeps_the_gil_while_it_waits_for_the_callers_lock(project, caller, lock):
+    source = f'extern "C" {{ int cuInit(unsigned); int start() {{ {LOCKS[lock]} }} }}'
+    project.write("locked.cpp", f"#include <mutex>\n{source}")
+    assert project.call("c++", "-shared", "-fPIC", "-olocked.so", "locked.cpp").status == 0
     code = f"""
         signal.alarm(60)
         rival = threading.Thread(target=ctypes.PyDLL("./locked.so").start)
@@ -150,6 +150,66 @@ def test_a_thread_that_keeps_the_gil_while_it_waits_for_the_callers_lock(project
     # A thread must exist before the call for there to be a rival at all.
     idle = "        threading.Thread(target=time.sleep, args=[60], daemon=True).start()"
     assert shown(project, idle + code) == [[("start", "cuInit", -1), 0, None]]
+
+
+def test_a_thread_that_waits_for_another_lock_keeps_the_gil(project):
+    code = """
+        libc, keeping, lock = ctypes.CDLL(None), ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+        start = ctypes.byref(ctypes.c_ulong()), None, ctypes.CDLL("./hold.so").hold, lock
+        libc.pthread_create(*start)
+        while not any(lock.raw): time.sleep(0.01)
+        rival = threading.Thread(target=keeping.pthread_mutex_lock, args=[lock])
+        held = ctypes.c_int.in_dll(ctypes.CDLL("./hold.so"), "held")
+        def slow(*event):
+            rival.start()
+            while lock.raw[0] == 1 and held.value: time.sleep(0.01)
+            events.append(held.value)
+        witness.listen(slow); driver.cuInit(0); show()
+        """
+    source = """
+        #include <pthread.h>
+        #include <unistd.h>
+        int held = 1;
+        void hold(void *lock) {
+            pthread_mutex_lock(lock), sleep(1), held = 0, pthread_mutex_unlock(lock);
+        }
+        """
+    project.write("hold.c", source)
+    assert project.call("cc", "-shared", "-fPIC", "-ohold.so", "hold.c").status == 0
+    assert shown(project, code) == [[0]]  # The listener went on only once the lock was free.
+
+
+def test_physical_numbers_and_memory(project):
+    code = """
+        show(witness.physical_gpu(0))
+        address, size = ctypes.c_void_p(), ctypes.c_size_t
+        codes = [driver.cudaMalloc(ctypes.byref(address), size(n)) for n in (600, 300, 200)]
+        driver.cudaFree(address); events.clear()
+        show(codes, witness.memory_in_use(0), witness.peak_memory(0), witness.peak_memory(1))
+        show(witness.physical_gpu(0), witness.physical_gpu(1), driver.cuDeviceGet(slot, 5))
+        """
+    variables = build.variables("9.0,9.0", os.environ, memory=1000)
+    assert shown(project, code, CUDA_VISIBLE_DEVICES="1", **variables) == [
+        [-1],
+        [[0, 0, 2], 600, 900, 0],
+        [("invalid", "cuDeviceGet", 5, 6), 1, -1, 101],
+    ]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cudaDriverGetVersion",
+        "cudaGetLastError",
+        "cudaPeekAtLastError",
+        "cudaGetErrorString",
+        "cudaGetErrorName",
+        "cudaThreadExchangeStreamCaptureMode",
+    ],
+)
+def test_runtime_calls_that_need_no_gpu_still_start_the_driver(project, call):
+    code = f"driver.cuDriverGetVersion(slot); show(); driver.{call}(slot); show()"
+    assert shown(project, code) == [[], [("start", call, -1, 1)]]
 
 
 def test_a_call_after_the_interpreter_has_ended_is_not_sent(project):

@@ -1,20 +1,30 @@
-"""The simulated GPUs. This file prepares libraries for them, as their modules load."""
+"""The simulated GPUs. This file prepares libraries for them, and says what a process used."""
+
+from __future__ import annotations
 
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from cuda_init_guard._system.frames import Stack
 
 # The modules whose functions answer for a CPU-only build.
 _ANSWERING = ("torch.cuda", "torch.accelerator")
 _seen: set[str] = set()
+# What ran in place of the real thing, in the words of the report.
+substitutions: set[str] = set()
 
 
 def loaded(module: str) -> None:
     """Called at least once for each module that has loaded. It touches no CUDA."""
-    if module in _seen or module not in (*_ANSWERING, "torch", "torchvision"):
+    if module in _seen:
         return
     _seen.add(module)
     build = sys.modules.get("torch.version")
     if getattr(build, "cuda", None):
-        if module not in _ANSWERING:
+        if "torch" in _seen:
             from cuda_init_guard._simulate.compute import setup
 
             setup.loaded(module)
@@ -22,3 +32,18 @@ def loaded(module: str) -> None:
         from cuda_init_guard._simulate import cpu_torch
 
         cpu_torch.install(module)
+
+
+def summary() -> dict[str, Any]:
+    """This process's substitutions, and its peak memory in bytes on each visible GPU it used."""
+    from cuda_init_guard._simulate import witness
+
+    peaks = {gpu: witness.peak_memory(gpu) for gpu in witness.contexts()}
+    return {"substitutions": sorted(substitutions), "peak_memory": peaks}
+
+
+def describe_limit(call: str, stack: Stack) -> str:
+    """Whole sentences on a "limit" event: the user's line, the library, the feature, a remedy."""
+    from cuda_init_guard._simulate import limits
+
+    return limits.describe(call, stack)

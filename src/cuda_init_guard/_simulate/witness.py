@@ -1,4 +1,7 @@
-"""What the stand-in driver sees, from any library, as it happens. c/witness.c is the other half."""
+"""The witness: what the stand-in driver sees, from any library, as it happens.
+
+c/witness.c is the other half.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
+    from typing import Any
 
 _DRIVER, _NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _MAX_GPUS = 64
@@ -47,8 +51,9 @@ def listen(callback: Callable[[str, str, int], object] | None) -> None:
     """Has `callback(kind, call, GPU)` called inside each CUDA call that is one of these kinds:
 
     start    the process's first cuInit, even if it finds no GPU
-    context  a primary context opens on `gpu`
+    context  a primary context opens on `GPU`
     refused  the process is a forked child of a started parent; once, until `watch_uses(True)`
+    invalid  CUDA refused the number `GPU`, since the process sees no such GPU
     limit    the simulator does not support `call`; once for each name
     use      any other call after the start, while `watch_uses(True)`
 
@@ -72,6 +77,33 @@ def started() -> bool:
 def contexts() -> list[int]:
     """The GPUs on which this process has a context, as indices in the visible list."""
     return [gpu for gpu in range(_MAX_GPUS) if library().simulated_has_context(gpu)]
+
+
+def physical_gpu(index: int) -> int:
+    """nvidia-smi's number of a visible GPU; -1 if there is none such, or before the start."""
+    return int(library().simulated_physical_gpu(index))
+
+
+def memory_in_use(index: int) -> int:
+    """The bytes that this process holds on a visible GPU, with those that torch has cached."""
+    return _size(library().simulated_memory_in_use, index)
+
+
+def peak_memory(index: int) -> int:
+    """The most that `memory_in_use` has been."""
+    return _size(library().simulated_peak_memory, index)
+
+
+def take_limit() -> str:
+    """The latest limit met since the last call, or "". Work goes on after a skipped kernel."""
+    take = library().simulated_take_limit
+    take.restype = ctypes.c_char_p
+    return os.fsdecode(take())
+
+
+def _size(function: Any, index: int) -> int:
+    function.restype = ctypes.c_size_t
+    return int(function(index))
 
 
 def _has_caller() -> bool:

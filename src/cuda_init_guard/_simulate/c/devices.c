@@ -59,7 +59,7 @@ static int properties_of(char *properties, int gpu, int cuda13) {
     memset(properties, 0, cuda13 ? 1008 : 1032);
     name_of(properties, 256, gpu);
     uuid_of((unsigned char *)properties + 256, gpu);
-    *(size_t *)(properties + 288) = GPU_MEMORY;
+    *(size_t *)(properties + 288) = gpu_memory;
     for (size_t i = 0; i < LENGTH(FIELDS); i++)
         attribute_of((int *)(properties + FIELDS[i].offset[cuda13]), FIELDS[i].attribute, gpu);
     return OK;
@@ -70,7 +70,7 @@ DRIVER(cuDeviceGet, STARTED, (int *handle, int gpu), check_gpu(gpu) ?: GIVE(hand
 DRIVER(cuDeviceGetName, STARTED, (char *name, int size, int gpu), name_of(name, size, gpu))
 DRIVER(cuDeviceGetUuid, STARTED, (unsigned char *uuid, int gpu), uuid_of(uuid, gpu))
 DRIVER(cuDeviceGetPCIBusId, STARTED, (char *text, int size, int gpu), bus_of(text, size, gpu))
-DRIVER(cuDeviceTotalMem, STARTED, (size_t *bytes, int gpu), check_gpu(gpu) ?: GIVE(bytes, GPU_MEMORY))
+DRIVER(cuDeviceTotalMem, STARTED, (size_t *bytes, int gpu), check_gpu(gpu) ?: GIVE(bytes, gpu_memory))
 DRIVER(cuDeviceGetAttribute, STARTED, (int *value, int attribute, int gpu), attribute_of(value, attribute, gpu))
 DRIVER(cuDeviceComputeCapability, STARTED, (int *major, int *minor, int gpu),
        attribute_of(major, 75, gpu) ?: attribute_of(minor, 76, gpu))

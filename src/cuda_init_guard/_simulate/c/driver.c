@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic int tried, running, gloo_stands_in;
+static _Atomic int tried, running;
 _Atomic int forked, runtime_failure;
 static int visible[MAX_GPUS], visible_count;
 
@@ -13,6 +13,7 @@ static int visible[MAX_GPUS], visible_count;
 static struct context { _Atomic int open, users, kept_by_runtime; } contexts[MAX_GPUS];
 static __thread struct context *current, *pushed[32];
 static __thread unsigned depth;
+static __thread int last_checked;
 
 static int gpu_with_uuid_prefix(const char *prefix) {
     int found = -1;
@@ -76,7 +77,13 @@ __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL
 int visible_gpus(void) { return visible_count; }
 int physical_gpu(int gpu) { return visible[gpu]; }
 int current_gpu(void) { return current ? (int)(current - contexts) : 0; }
-int check_gpu(int gpu) { return gpu < 0 || gpu >= visible_count ? INVALID_DEVICE : OK; }
+static int is_visible(int gpu) { return gpu >= 0 && gpu < visible_count; }
+int check_gpu(int gpu) { return is_visible(last_checked = gpu) ? OK : INVALID_DEVICE; }
+
+int leave(const char *call, int code) {
+    if (code == INVALID_DEVICE) witness("invalid", call, last_checked);
+    return code;
+}
 
 static int use(const char *call, int gpu) {
     if (forked) witness_refusal(call);
@@ -126,9 +133,16 @@ int enter_runtime(const char *call, enum need need) {
     return need == RESULTS ? check_results() : OK;
 }
 
+/* For the runtime's calls that need no driver and still start it, as NVIDIA's do. */
+void start_runtime(const char *call) {
+    if (!tried && !forked) enter_runtime(call, STARTED);
+}
+
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : start("cuInit"); }
+/* NVIDIA's answers even after a start that found no GPU, which is how the guard sees such a start. */
+int cuThreadExchangeStreamCaptureMode(void) { return tried ? OK : NOT_INITIALIZED; }
 int cuDriverGetVersion(int *version) { return GIVE(version, CUDA_VERSION); }
-ALSO_NAMED(cudaDriverGetVersion, cuDriverGetVersion)
+int cudaDriverGetVersion(int *version) { return start_runtime(__func__), GIVE(version, CUDA_VERSION); }
 
 static int retain(struct context **handle, int gpu) {
     if (!handle) return INVALID_VALUE;
@@ -147,12 +161,6 @@ static int check_context(const struct context *context) {
 }
 
 static int set_current(struct context *context) { current = context; return OK; }
-
-/* gloo's threads go back to GPU 0 after their work. NCCL would leave no context there. */
-static int set_device(int gpu) {
-    int by_gloo = gloo_stands_in && !on_python_thread();
-    return set_current(by_gloo ? &contexts[gpu] : runtime_context("cudaSetDevice", gpu));
-}
 
 static int push(struct context *context) {
     if (depth == LENGTH(pushed)) return OUT_OF_MEMORY;
@@ -188,16 +196,16 @@ ALSO_NAMED(cuCtxPushCurrent_v2, cuCtxPushCurrent)
 ALSO_NAMED(cuCtxPopCurrent_v2, cuCtxPopCurrent)
 
 RUNTIME(cudaGetDevice, STARTED, (int *gpu), GIVE(gpu, current_gpu()))
-RUNTIME(cudaSetDevice, STARTED, (int gpu), check_gpu(gpu) ?: set_device(gpu))
+RUNTIME(cudaSetDevice, STARTED, (int gpu), check_gpu(gpu) ?: set_current(runtime_context("cudaSetDevice", gpu)))
 RUNTIME(cudaSetDeviceFlags, STARTED, (void), OK)
 
 /* For the Python side. */
 
-void simulated_gloo_stands_in(void) { gloo_stands_in = 1; }
 int simulated_started(void) { return tried; }
-int simulated_has_context(int gpu) { return !check_gpu(gpu) && contexts[gpu].open; }
+int simulated_has_context(int gpu) { return is_visible(gpu) && contexts[gpu].open; }
+int simulated_physical_gpu(int gpu) { return is_visible(gpu) ? visible[gpu] : -1; }
 
 /* What the launch of a kernel would do, for an operator that is computed on the host. */
 int simulated_operator(const char *name, int gpu) {
-    return use(name, gpu) ?: check_gpu(gpu) ?: (runtime_context(name, gpu), check_results());
+    return use(name, gpu) ?: leave(name, check_gpu(gpu)) ?: (runtime_context(name, gpu), check_results());
 }

@@ -7,11 +7,13 @@
 
 struct gpu gpus[MAX_GPUS];
 int gpu_count;
+size_t gpu_memory;
 static const char *listed;
 
 /* Read at load time: the program may clear its environment later. */
 __attribute__((constructor)) static void read_gpus(void) {
     const char *text = listed = strdup(getenv("_CUDA_INIT_GUARD_CARDS") ?: "");
+    gpu_memory = strtoull(getenv("_CUDA_INIT_GUARD_MEMORY") ?: "", NULL, 10) ?: 80ULL << 30;
     int used;
     while (text && gpu_count < MAX_GPUS &&
            sscanf(text, "%d.%d%n", &gpus[gpu_count].major, &gpus[gpu_count].minor, &used) == 2) {

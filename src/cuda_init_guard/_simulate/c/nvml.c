@@ -75,7 +75,7 @@ int nvmlDeviceGetCudaComputeCapability(size_t handle, int *major, int *minor) {
 
 int nvmlDeviceGetMemoryInfo(size_t handle, unsigned long long total_free_used[3]) {
     NEEDS_GPU(total_free_used);
-    total_free_used[0] = total_free_used[1] = GPU_MEMORY;
+    total_free_used[0] = total_free_used[1] = gpu_memory;
     total_free_used[2] = 0;
     return OK;
 }

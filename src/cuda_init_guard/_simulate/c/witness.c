@@ -1,6 +1,5 @@
 /* Tells a Python listener what the stand-in driver sees, on the thread that caused it. */
 #include "simulator.h"
-#include "python.h"
 #include <search.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -29,7 +28,7 @@ static void forget_parent(void) {
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_parent); }
 
-int on_python_thread(void) { return python.PyGILState_GetThisThreadState && python.PyGILState_GetThisThreadState(); }
+static int on_python_thread(void) { return python.PyGILState_GetThisThreadState && python.PyGILState_GetThisThreadState(); }
 static int on_main_thread(void) { return syscall(SYS_gettid) == getpid(); }
 
 /* An exception cannot pass through a CUDA call, so it is raised when Python next runs. */
@@ -107,16 +106,16 @@ static void leave_for_main_thread(const char *kind, const char *call, int gpu) {
     pthread_mutex_unlock(&lock);
 }
 
-/* No lock of the simulator's is held here. For the caller's locks, see rescue.c. */
+/* No lock of the simulator's is held here. For the caller's locks, see deadlock.c. */
 void witness(const char *kind, const char *call, int gpu) {
     if (!listener || listening || python.Py_IsFinalizing()) return;
     int told = 0;
     if (on_python_thread()) {
-        void *rescue = begin_rescue();
+        void *watchdog = begin_watchdog();
         int gil = python.PyGILState_Ensure();
         told = tell(kind, call, gpu, !on_main_thread());
         python.PyGILState_Release(gil);
-        end_rescue(rescue);
+        end_watchdog(watchdog);
     }
     /* A use by a library's own thread only carries on what the program asked for. */
     if (!told && strcmp(kind, "use")) leave_for_main_thread(kind, call, gpu);

@@ -1,45 +1,127 @@
-"""Waits for the first CUDA tensor, so that a program that makes none pays nothing."""
+"""Decides when each stand-in is installed, so that a program pays only for what it uses."""
 
+import sys
 import threading
 from functools import partial
 from typing import Any
 
-from cuda_init_guard._simulate.compute import groups, kernels
+from cuda_init_guard._simulate import substitutions
+from cuda_init_guard._simulate.compute import operator, replace, torch, wrap
 
 # Every other way to make a tensor begins with one of these.
 _ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
 _INDICES = ("aten::tril_indices", "aten::triu_indices")
+_NCCL_CLASSES = {"ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"}
 
 _lock = threading.RLock()
 _computing = threading.Event()
-_tripwires: list[Any] = []
+_until_first_tensor: list[Any] = []
 
 
 def loaded(module: str) -> None:
-    with _lock:
-        if module == "torch":
-            groups.install()
-            kernels.replace("aten", [(name, "CUDA", partial(_indices, name)) for name in _INDICES])
-            first = [(name, "CUDA", partial(_first_tensor, name)) for name in _ALLOCATORS]
-            _tripwires.append(kernels.replace("aten", first))
-        elif _computing.is_set():
-            _replace_operators()
+    if module == "torch":
+        _replace_nccl()
+        replace("aten", [(name, "CUDA", partial(_indices, name)) for name in _INDICES])
+        first = [(name, "CUDA", partial(_first_tensor, name)) for name in _ALLOCATORS]
+        _until_first_tensor.append(replace("aten", first))
+        for earlier in _WRAPPERS.keys() & sys.modules.keys():
+            loaded(earlier)
+    for owner, name, wrapper in _WRAPPERS.pop(module, ()):
+        target = getattr(sys.modules[module], owner) if owner else sys.modules[module]
+        if hasattr(target, name):
+            wrap(target, name, wrapper)
+    if _computing.is_set() and _is_extension(module):
+        _replace_operators()
+
+
+def _is_extension(module: str) -> bool:
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    return str(getattr(spec, "origin", "")).endswith(".so")
 
 
 def _replace_operators() -> None:
     from cuda_init_guard._simulate.compute import operators
 
-    operators.install()
-    _computing.set()
+    with _lock:
+        operators.install()
+        _computing.set()
 
 
 def _first_tensor(name: str, *args: Any, **kwargs: Any) -> Any:
     with _lock:
         _replace_operators()
-        while _tripwires:
-            _tripwires.pop().reset()
-    return kernels.operator(name)(*args, **kwargs)
+        while _until_first_tensor:
+            _until_first_tensor.pop().reset()
+    return operator(name)(*args, **kwargs)
 
 
 def _indices(name: str, *args: Any, device: Any, **kwargs: Any) -> Any:
-    return kernels.operator(name)(*args, device="cpu", **kwargs).to(device)
+    return operator(name)(*args, device="cpu", **kwargs).to(device)
+
+
+def _replace_nccl() -> None:
+    """Makes each NCCL process group a gloo group that still goes by the name "nccl"."""
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    if not (hasattr(c10d, "ProcessGroupNCCL") and hasattr(c10d, "ProcessGroupGloo")):
+        return
+
+    class SimulatedNccl(c10d.ProcessGroupGloo):  # type: ignore[misc]
+        """Takes NCCL's arguments. nccl.py sends it the collectives."""
+
+        Options = c10d.ProcessGroupNCCL.Options
+        supports_splitting = True  # torch connects only such a group to its `device_id`.
+
+        def __init__(self, store: Any, rank: int, size: int, options: Any, *_gpu: Any) -> None:
+            super().__init__(store, rank, size, timeout=options._timeout)
+
+        def eager_connect_single_device(self, device: Any) -> None:
+            from cuda_init_guard._simulate.compute import nccl
+
+            nccl.connect(self, device)
+
+    # torch.distributed keeps the real classes for the program to see.
+    for name in _NCCL_CLASSES & set(vars(c10d)):
+        setattr(c10d, name, SimulatedNccl)
+    c10d._get_split_source = lambda *_: None  # A new group connects by itself.
+
+
+def _compile(compile_fx: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor's entry point. Dynamo has made the graph, and its operators run one by one."""
+    values = [(node.meta.get("example_value"), node.meta.get("val")) for node in graph.graph.nodes]
+    leaves = torch.utils._pytree.tree_leaves([inputs, values])
+    if not any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves):
+        return compile_fx(graph, inputs, *args, **kwargs)
+    if sys.modules["torch._inductor.virtualized"].V.aot_compilation is True:
+        from cuda_init_guard._simulate.compute import host
+
+        host.refuse("AOTInductor")
+    substitutions.add("torch.compile without Inductor")
+    return graph.forward
+
+
+def _launch_triton(*args: Any, **kwargs: Any) -> Any:
+    from cuda_init_guard._simulate.compute import triton_kernels
+
+    return triton_kernels.run(*args, **kwargs)
+
+
+def _time_configuration(*_args: Any, **_kwargs: Any) -> list[float]:
+    substitutions.add("Triton's autotuning takes the first configuration")
+    return [0.0] * 3
+
+
+def _skip_saved_timings(_original: Any, _tuner: Any, _key: Any, _all: Any, choose: Any) -> bool:
+    """A real GPU of the same capability would read our timings from Triton's cache."""
+    choose()
+    return False
+
+
+# Module -> (class or "", function, its wrapper). A row is removed once it has been applied.
+_WRAPPERS: dict[str, list[tuple[str, str, Any]]] = {
+    "torch._inductor.compile_fx": [("", "compile_fx", _compile)],
+    "triton.runtime.jit": [("JITFunction", "run", _launch_triton)],
+    "triton.runtime.autotuner": [
+        ("Autotuner", "_bench", _time_configuration),
+        ("Autotuner", "check_disk_cache", _skip_saved_timings),
+    ],
+}

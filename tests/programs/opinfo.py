@@ -1,0 +1,72 @@
+"""Runs torch's OpInfo database on a simulated GPU and on the CPU, and prints what differs.
+
+Usage: opinfo.py COUNT SEED. A COUNT of 0 takes every operator.
+"""
+
+import itertools
+import json
+import random
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+from cuda_init_guard._simulate import witness
+
+SAMPLES = 8
+warnings.simplefilter("ignore")
+
+
+def outcome(op, sample, device):
+    def move(value):
+        if isinstance(value, torch.Tensor):
+            return value.detach().to(device, copy=True).requires_grad_(value.requires_grad)
+        return value
+
+    moved = sample.transform(move)
+    if "device" in moved.kwargs:
+        moved.kwargs["device"] = device
+    result = op(moved.input, *moved.args, **moved.kwargs)
+    outputs = [out for out in tree_leaves(result) if getattr(out, "requires_grad", False)]
+    inputs = [x for x in tree_leaves([moved.input, moved.args]) if getattr(x, "requires_grad", 0)]
+    if not (outputs and inputs):
+        return result, ()
+    total = sum(out.abs().sum() for out in outputs)
+    return result, torch.autograd.grad(total, inputs, allow_unused=True)
+
+
+def verdict(op, sample):
+    try:
+        expected = outcome(op, sample, "cpu")
+        # Random operators, and those that return unset memory, differ from themselves.
+        torch.manual_seed(1)
+        state = torch.get_rng_state()
+        again = outcome(op, sample, "cpu")
+        torch.testing.assert_close(again, expected, equal_nan=True)
+        if not torch.get_rng_state().equal(state) or op.has_nondeterministic_output:
+            return "random"
+    except Exception:
+        return "no answer"
+    try:
+        computed = outcome(op, sample, "cuda")
+    except Exception as error:
+        return "limit" if witness.take_limit() else f"raised {error!r:.200}"
+    try:
+        close = {"equal_nan": True, "check_device": False, "rtol": 1e-4, "atol": 1e-4}
+        torch.testing.assert_close(computed, expected, **close)
+    except AssertionError as error:
+        return f"wrong: {error}"
+    return "same"
+
+
+count, seed = map(int, sys.argv[1:])
+chosen = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+chosen = random.Random(seed).sample(chosen, count or len(chosen))
+verdicts = {}
+for op in chosen:
+    samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
+    for sample in itertools.islice(samples, SAMPLES):
+        verdicts.setdefault(verdict(op, sample), []).append(op.full_name)
+print(json.dumps(verdicts))
