@@ -8,6 +8,7 @@ import json
 import random
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -40,12 +41,10 @@ def outcome(op, sample, device):
 def verdict(op, sample):
     try:
         expected = outcome(op, sample, "cpu")
-        # Random operators, and those that return unset memory, differ from themselves.
-        torch.manual_seed(1)
-        state = torch.get_rng_state()
-        again = outcome(op, sample, "cpu")
-        torch.testing.assert_close(again, expected, equal_nan=True)
-        if not torch.get_rng_state().equal(state) or op.has_nondeterministic_output:
+        # The database seeds each random operator, which so shows itself.
+        with mock.patch("torch.manual_seed", lambda _: torch.default_generator.manual_seed(1)):
+            again = outcome(op, sample, "cpu")
+        if op.has_nondeterministic_output or difference(again, expected):
             return "random"
     except Exception:
         return "no answer"
@@ -53,12 +52,15 @@ def verdict(op, sample):
         computed = outcome(op, sample, "cuda")
     except Exception as error:
         return "limit" if witness.take_limit() else f"raised {error!r:.200}"
+    return difference(computed, expected) or "same"
+
+
+def difference(computed, expected):
+    close = {"equal_nan": True, "check_device": False, "rtol": 1e-4, "atol": 1e-4}
     try:
-        close = {"equal_nan": True, "check_device": False, "rtol": 1e-4, "atol": 1e-4}
         torch.testing.assert_close(computed, expected, **close)
     except AssertionError as error:
         return f"wrong: {error}"
-    return "same"
 
 
 count, seed = map(int, sys.argv[1:])
