@@ -42,7 +42,7 @@ def verdict(op, sample):
     try:
         expected = outcome(op, sample, "cpu")
         # The database seeds each random operator, which so shows itself.
-        with mock.patch("torch.manual_seed", lambda _: torch.default_generator.manual_seed(1)):
+        with mock.patch("torch.manual_seed", return_value=None):
             again = outcome(op, sample, "cpu")
         if op.has_nondeterministic_output or difference(again, expected):
             return "random"
