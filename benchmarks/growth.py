@@ -6,11 +6,11 @@ import time
 from subprocess import PIPE
 
 from cuda_init_guard._model.finding import Finding, Process, Site
-from cuda_init_guard._model.merge import Merger
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import DRIVER, IMPORTING, When
 from cuda_init_guard._policy import baseline, judge
 from cuda_init_guard._report import render
+from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._settings import Settings
 
 N, ROUNDS = 1000, 3

@@ -8,14 +8,13 @@ from typing import Any
 import pytest
 
 import cuda_init_guard
-from cuda_init_guard import _report
+from cuda_init_guard import _policy, _process, _report
+from cuda_init_guard._audit.journal import Writer
+from cuda_init_guard._audit.verdict import report_of
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import BEFORE_TESTS
-from cuda_init_guard._policy import verdict
-from cuda_init_guard._process import session as sessions
-from cuda_init_guard._process.ending import session_report
-from cuda_init_guard._process.session import Session
+from cuda_init_guard._process import Session
 from cuda_init_guard._report import text
 from cuda_init_guard._run import QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._settings import Settings
@@ -31,11 +30,16 @@ _ARMED_LATE = (
 _PASSING = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
+def _journal_of(session: Session) -> Writer:
+    assert session.audit
+    return session.audit.journal
+
+
 class Gate:
     """Arms the guard for one pytest run, and gives its verdict at the end."""
 
     def __init__(self, config: pytest.Config, settings: Settings, updating: bool) -> None:
-        verdict.check_baseline(settings, updating)
+        _policy.check_baseline(settings, updating)
         if settings.journal:
             launch.check_journal_folder(settings.journal)
         self._config, self._updating = config, updating
@@ -54,7 +58,7 @@ class Gate:
         if self._updating:
             watching = watching.changed(baseline=None, mode="warn")
         controllers = Run.from_text(os.environ.pop(_WORKER_VARIABLE, ""))
-        if session := sessions.current:  # By CUDA_INIT_GUARD, or by `run`.
+        if session := _process.current:  # By CUDA_INIT_GUARD, or by `run`.
             kept = {name: session.settings.given.get(name) for name in ("output", "format")}
             if not session.run.folder:  # The workers must now show that they were watched.
                 session.run.folder = session.settings.journal or session.run.scratch
@@ -67,8 +71,8 @@ class Gate:
             session.conclude = self._fail_abrupt_end
             self._config.add_cleanup(session.close)
             if "torch" in sys.modules:
-                session.wake().logbook.gap(_ARMED_LATE)
-        session.journal.start()
+                session.wake().findings.gap(_ARMED_LATE)
+        _journal_of(session).start()
         if self._until_first_test:
             session.wake().window.phase = BEFORE_TESTS
         return session
@@ -93,11 +97,13 @@ class Gate:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._finished = True
-        self._session.wake().finish()
+        self._session.wake().findings.flush(always=True)
+        self._session.look_back()
         if hasattr(self._config, "workerinput"):
-            self._session.journal.end()  # The controller reads before this process has gone.
+            _journal_of(self._session).end()  # The controller reads before this process has gone.
             return
-        self._report = report = session_report(self._session)
+        armed = self._session
+        self._report = report = report_of(armed.run, armed.settings, _journal_of(armed))
         if report.conditions["processes"] <= self._workers:
             report.gaps.append("Some xdist workers left no journal. Are they on another machine?")
         if session.exitstatus not in _PASSING:
@@ -109,9 +115,9 @@ class Gate:
         try:
             if self._updating:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
-                verdict.update_baseline(report, self._settings, finished, self._is_partial())
+                _policy.update_baseline(report, self._settings, finished, self._is_partial())
             else:
-                verdict.judge(report, self._settings, partial=self._is_partial())
+                _policy.judge(report, self._settings, partial=self._is_partial())
             if self._settings.wants_report:
                 self._rendered = _report.publish(report, self._settings)
         except SetupError as error:
@@ -129,7 +135,7 @@ class Gate:
         narrowed = any(config.getoption(name, None) for name in ("ignore", "ignore_glob", "lf"))
         return narrowed or not (root in given or whole <= given)
 
-    def _fail_abrupt_end(self, session: Session) -> int:
+    def _fail_abrupt_end(self, session: Session, _patient: bool) -> int:
         """os._exit() or an exec ends pytest with no summary, and with any status."""
         if self._finished or not session.run.started_here:
             return 0

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._base import EarlyCudaInitError
     from cuda_init_guard._base import __version__ as __version__
     from cuda_init_guard._model.finding import Finding
-    from cuda_init_guard._process.session import Session
+    from cuda_init_guard._process import Session
 
     _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,7 +36,7 @@ __all__ = [
 
 def _session() -> "Session | None":
     """With the guard off, asking must import nothing."""
-    return getattr(sys.modules.get(f"{__name__}._process.session"), "current", None)
+    return getattr(sys.modules.get(f"{__name__}._process"), "current", None)
 
 
 def install(**settings: "Any") -> None:
@@ -44,7 +44,7 @@ def install(**settings: "Any") -> None:
 
     Raises ValueError for an unknown setting or value.
     """
-    from cuda_init_guard._process.startup import install
+    from cuda_init_guard._process import install
 
     install(settings)
 
@@ -52,7 +52,7 @@ def install(**settings: "Any") -> None:
 def uninstall() -> None:
     """Take every hook off and forget the findings."""
     if _session():
-        from cuda_init_guard._process.startup import uninstall
+        from cuda_init_guard._process import uninstall
 
         uninstall()
 
@@ -67,32 +67,34 @@ def findings() -> "list[Finding]":
     """What this process has found so far, accepted findings included."""
     if not (session := _session()):
         return []
+    from cuda_init_guard._process.summary import merged
+
     guard = session.wake()
     guard.native.probe()
-    return guard.recorder.findings()
+    return merged(guard.findings)
 
 
-def forbid() -> "_Scope":
+def forbid() -> "_Block":
     """Raise EarlyCudaInitError for any touch inside this block or function.
 
     It works whether or not the guard is armed.
     """
-    return _Scope("forbid")
+    return _Block("forbid")
 
 
-def allowed(reason: str) -> "_Scope":
+def allowed(reason: str) -> "_Block":
     """Accept the touches inside this block or function. Reports keep them, with the reason."""
     if not isinstance(reason, str):
         raise TypeError('allowed() takes a reason, as in @allowed("picks a kernel")')
-    return _Scope("allowed", reason)
+    return _Block("allowed", reason)
 
 
-def shield() -> "_Scope":
+def shield() -> "_Block":
     """Answer the questions about CUDA inside this block or function without starting it.
 
     It works whether or not the guard is armed.
     """
-    return _Scope("shield")
+    return _Block("shield")
 
 
 def check_import(module: str, **settings: "Any") -> "list[Finding]":
@@ -115,29 +117,26 @@ def unload_ipython_extension(_shell: object) -> None:
     uninstall()
 
 
-class _Scope:
-    """A block of `allowed`, `forbid` or `shield`."""
+class _Block:
+    """What `allowed`, `forbid` and `shield` return. Many threads may be inside one at once."""
 
     def __init__(self, kind: str, reason: str = "") -> None:
         self._kind, self._reason = kind, reason
-        self._exits: list[Callable[[BaseException | None], None] | None] = []
 
     def __enter__(self) -> None:
         if _session() or self._kind != "allowed":
-            from cuda_init_guard._process.startup import enter_scope
+            from cuda_init_guard._process import blocks
 
-            self._exits.append(enter_scope(self._kind, self._reason))
-        else:
-            self._exits.append(None)
+            blocks.enter(self._kind, self._reason, self)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if leave := self._exits.pop():
-            leave(error)
+        if blocks := sys.modules.get(f"{__name__}._process.blocks"):  # Else none was entered.
+            blocks.leave(self, error)
 
     def __call__(self, function: "_Function") -> "_Function":
         from cuda_init_guard._system.decorate import within
 
-        return within(lambda: _Scope(self._kind, self._reason), function)
+        return within(lambda: _Block(self._kind, self._reason), function)
 
 
 def __getattr__(name: str) -> "Any":

@@ -1,7 +1,4 @@
-"""The journal: what each process records, and the run that the processes of a tree share.
-
-Every armed interpreter imports this file, so it imports nothing at the top but `os`.
-"""
+"""The run that the processes of one tree share. Every armed start loads this file."""
 
 import os
 
@@ -18,7 +15,7 @@ class Run:
     ) -> None:
         self.name, self.top, self.printing, self.scratch = name, top, printing, scratch
         self.mode = mode
-        self.folder = folder  # Where the top process reads, whatever journal another one chooses.
+        self.folder = folder  # In an audited run, where the top process reads the journals.
 
     @classmethod
     def new(cls, printing: str) -> "Run":
@@ -60,10 +57,12 @@ class Run:
 
     def make_scratch(self) -> str:
         """Raises OSError where the folder is somebody else's, or somebody else can change it."""
-        from cuda_init_guard._system.platform import is_private
-
-        os.makedirs(self.scratch, 0o700, exist_ok=True)
-        if not is_private(os.lstat(self.scratch)):
+        try:  # noqa: SIM105  # An armed start does without contextlib.
+            os.mkdir(self.scratch, 0o700)
+        except FileExistsError:
+            pass
+        status = os.lstat(self.scratch)  # Windows keeps temporary folders private.
+        if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             raise PermissionError(0, "another user can change it", self.scratch)
         return self.scratch
 

@@ -38,8 +38,9 @@ UNWATCHED = {
     "crash": "os.wait() if os.fork() else ctypes.string_at(0)",
     "c-exit": "os.wait() if os.fork() else ctypes.CDLL(None)._exit(0)",
     "uninstalled": "subprocess.run([sys.executable, '-c', 'import cuda_init_guard as g; g.uninstall()'])",  # noqa: E501
-    "hooks": "import importlib._bootstrap as b, cuda_init_guard._process.session as s\n"
-    "vars(b).update(s.current.imports._originals)",
+    "hooks": "import importlib._bootstrap as b\n"
+    "imports = sys.modules['cuda_init_guard._process'].current.imports\n"
+    "b._ModuleLockManager = imports._replacements[0].original",
 }
 
 
@@ -203,7 +204,10 @@ def test_no_journal_goes_into_a_scratch_folder_that_others_can_change(app, mode)
         """
     )
     temp = str(app.write("temp/keep").parent)
-    result = app.python("main.py", env=GATE | {"CUDA_INIT_GUARD": "warn", "TMPDIR": temp})
+    assert (
+        app.python("main.py", env=GATE | {"CUDA_INIT_GUARD": "warn", "TMPDIR": temp}).out == "[]\n"
+    )
+    result = app.python("main.py", env=GATE | {"TMPDIR": temp})
     assert (result.out, "another user can change it" in result.err) == ("[]\n", True)
 
 
@@ -228,3 +232,64 @@ def test_on_windows_run_says_that_it_cannot_work(app):
     code += "sys.exit(cuda_init_guard._cli.main(['run', '--', 'true']))"
     result = app.python("-c", code)
     assert (result.status, len(result.err.splitlines()), "Windows" in result.err) == (2, 1, True)
+
+
+WAITING = "print(flush=True); import time; time.sleep(30)"
+GROUPS = {
+    "workers": f"[sys.executable, '-c', 'import os; os.fork(); {WAITING}']",
+    "shell": f"""['sh', '-c', '"$0" -c "{WAITING}" & "$0" -c "{WAITING}"; wait', sys.executable]""",
+}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        ("os.killpg(child.pid, signal.SIGTERM)", 0),
+        ("os.kill(-child.pid, signal.SIGUSR1)", 0),
+        ("ctypes.CDLL(None).kill(-child.pid, signal.SIGTERM)", 2),  # As from outside.
+    ],
+)
+def test_a_process_group_that_the_program_stopped_is_no_gap(app, group, stop, status):
+    app.modules(
+        main=f"{IMPORTS}child = subprocess.Popen({GROUPS[group]}, stdout=-1, preexec_fn=os.setsid)"
+        f"\nchild.stdout.readline(), child.stdout.readline()\n{stop}\nchild.communicate()"
+    )
+    assert app.run().status == status
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        ("signal.raise_signal(signal.SIGUSR2)", 0),
+        ("os.kill(os.getpid(), signal.SIGALRM)", 0),
+        ("signal.pidfd_send_signal(os.pidfd_open(os.getpid()), signal.SIGKILL)", 0),
+        # A signal that is handled ends nothing, and so excuses no later crash.
+        ("signal.signal(10, print); os.kill(os.getpid(), 10); ctypes.string_at(0)", 2),
+    ],
+)
+def test_any_signal_that_a_process_ends_itself_with_is_no_gap(app, stop, status):
+    if "pidfd" in stop and not hasattr(os, "pidfd_open"):
+        stop = "signal.pthread_kill(__import__('_thread').get_ident(), signal.SIGKILL)"
+    app.modules(main=f"{IMPORTS}if os.fork(): os.wait()\nelse: {stop}")
+    assert app.run().status == status
+
+
+def test_a_failing_os_exit_neither_waits_nor_asks_the_driver(app):
+    app.modules(
+        main="""
+        import ctypes, os, sys, time
+        reading, writing = os.pipe()
+        if not os.fork():
+            os.close(writing), os.read(reading, 1), os._exit(0)  # It outlives its parent.
+        def spy(frame, event, _):
+            is_probe = frame.f_code.co_filename.endswith(("native.py", "platform.py"))
+            if event == "call" and is_probe and frame.f_code.co_name in ("count", "wait_for"):
+                os.write(1, frame.f_code.co_name.encode() + b" ")
+        sys.setprofile(spy)
+        os._exit(int(sys.argv[1]))
+        """
+    )
+    failing, passing = (app.python("main.py", n, env={"CUDA_INIT_GUARD": "fail"}) for n in "30")
+    assert (failing.status, failing.out) == (3, "")
+    assert (passing.status, set(passing.out.split())) == (2, {"count", "wait_for"})

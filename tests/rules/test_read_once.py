@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cuda_init_guard._rules.read_once import READ_ONCE
+from cuda_init_guard._rules.stale_setting import READ_ONCE
 from support import ENVS, TESTS, simulator_variables
 
 # A value for each of torch's rows -> the effect that programs/read_once.py prints for it.

@@ -9,7 +9,7 @@ from cuda_init_guard._audit import records
 from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._model.finding import Process
-from cuda_init_guard._model.merge import Merger
+from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._run import QUIET, Run
 from samples import SEEDED, finding, findings, site
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cuda_init_guard import _settings
 from cuda_init_guard._base import SetupError
 
 CLEAN = '[tool.cuda-init-guard]\nfail-on = "error"\nallow = ["a.b"]\n'
@@ -14,7 +15,7 @@ def load(tmp_path, monkeypatch):
     def load(content):
         data = content if isinstance(content, bytes) else content.encode()
         (tmp_path / "pyproject.toml").write_bytes(data)
-        return load({}).given
+        return _settings.load({}).given
 
     return load
 

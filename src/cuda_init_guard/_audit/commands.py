@@ -1,9 +1,11 @@
-"""Whether a command that the program starts is a Python, and whether the guard goes with it."""
+"""What a command or a signal does to a run: does a Python start, with the guard? Who ends?"""
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from cuda_init_guard._run import RUN_VARIABLE, Run
@@ -18,6 +20,41 @@ _SHEDS_GUARD = re.compile(rf"\benv +(-i|-|--ignore-environment|-u *{SWITCH}) |\b
 # These run none of the program's code after their start, and live until their parent has gone.
 _HELPERS = re.compile(r"from [\w.]+\.(resource_tracker|forkserver) import main")
 _LONGEST = 120
+# A program that catches one of these is expected to end. Any other ends only one that does not.
+_ASKING_TO_END = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGKILL", "SIGTERM")
+_HARMLESS = ("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU")
+
+
+def ended_by(target: int, number: int) -> list[int]:
+    """The processes that `os.kill(target, number)` is about to end."""
+    pids = [abs(target) or os.getpid()]
+    if target <= 0 and os.path.isdir("/proc/self"):  # A group.
+        group = str(-target or os.getpgrp())
+        every = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+        pids = [p for p in every if _proc(f"{p}/stat").rpartition(") ")[2].split()[2:3] == [group]]
+    if number in [getattr(signal, name, None) for name in _ASKING_TO_END]:
+        return pids
+    harmless = number < 1 or number in [getattr(signal, name, None) for name in _HARMLESS]
+    return [] if harmless else [pid for pid in pids if not _survives(pid, number)]
+
+
+def _survives(pid: int, number: int) -> bool:
+    masks = re.findall(r"Sig(?:Ign|Cgt):\s*(\w+)", _proc(f"{pid}/status"))
+    return any(int(mask, 16) >> number - 1 & 1 for mask in masks)
+
+
+def pid_behind(descriptor: object) -> int | None:
+    found = re.search(r"\nPid:\s*(\d+)", _proc(f"self/fdinfo/{descriptor}"))
+    return int(found[1]) if found else None
+
+
+def _proc(name: str) -> str:
+    with (
+        suppress(FileNotFoundError, ProcessLookupError, PermissionError),
+        open(f"/proc/{name}", errors="replace") as file,
+    ):
+        return file.read()
+    return ""
 
 
 def is_helper(words: Sequence[str]) -> bool:

@@ -55,7 +55,8 @@ def doubts(accounts: list[Account], is_alive: Callable[[int], bool] | None) -> I
                     f"`{command}` was started, and was not watched. {_LEAVE_OUT}", True, pid
                 )
         ended_at_birth = sum((account.host, pid) not in journals for pid in account.stopped)
-        if account.forks > forked[process] + ended_at_birth:
+        # Stopped with its group, it may have taken a child with it that had no journal yet.
+        if account.forks > forked[process] + ended_at_birth and process not in stopped:
             yield Doubt(f"Process {account.pid} forked a child that left no journal.", True, 0)
 
 

@@ -10,8 +10,8 @@ from cuda_init_guard._audit import records
 from cuda_init_guard._audit.evidence import Account, Doubt, doubts
 from cuda_init_guard._audit.journal import CRASHED, EXITED, MAX_RECORD_BYTES, SUFFIX, VERSION
 from cuda_init_guard._model.finding import Finding, Process
-from cuda_init_guard._model.merge import Merger
 from cuda_init_guard._model.report import Lane, Report
+from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._run import Run
 from cuda_init_guard._system.machine import host
 

@@ -5,12 +5,12 @@ from typing import Any
 from cuda_init_guard._model.finding import IN_CODE, IN_PROCESS, Finding, Site
 from cuda_init_guard._model.touch import Change, When
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._rules.hazard import when_from_words
+from cuda_init_guard._rules.early import when_from_words
 
 _PLAIN = ("rule", "level", "call", "effects", "first", "changes", "when", "detail", "torch")
 _PLAIN_SINCE_2 = ("vendor", "unshielded")
 _SITES = ("culprit", "entry", "trigger", "use")
-_SITE_LISTS = ("entries", "chain", "stack", "trigger_stack", "use_stack")
+_SITE_LISTS = ("entries", "next_entries", "chain", "stack", "trigger_stack", "use_stack")
 
 
 def encode(finding: Finding) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import cuda_init_guard
+from cuda_init_guard import _process
 from cuda_init_guard._base import SetupError, unknown
-from cuda_init_guard._process import session as sessions
 from cuda_init_guard._report.text import printable
 
 _COMMANDS = {
@@ -22,8 +22,8 @@ _EXIT_STATUSES = "exit status: 0 checked and nothing fails, 1 findings, 2 could 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if sessions.current:  # CUDA_INIT_GUARD has armed this process too.
-        sessions.current.close()
+    if _process.current:  # CUDA_INIT_GUARD has armed this process too.
+        _process.current.close()
     try:
         options = _parse(list(sys.argv[1:] if arguments is None else arguments))
         _unwind_on_signals()

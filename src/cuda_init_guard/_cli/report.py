@@ -10,7 +10,14 @@ from cuda_init_guard._cli import common
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="+", metavar="JOURNAL_DIR")
-    recording = ("mode", "until", "journal", "simulate-gpus", "simulate-capability")
+    recording = (
+        "mode",
+        "until",
+        "journal",
+        "simulate-gpus",
+        "simulate-capability",
+        "simulate-memory",
+    )
     common.add_settings(parser, without=[*recording, "shield", "precise", "optional", "exclude"])
 
 

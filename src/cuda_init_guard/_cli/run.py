@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from cuda_init_guard._audit.commands import Command
-from cuda_init_guard._audit.gather import GRACE_SECONDS, gather
 from cuda_init_guard._audit.journal import Writer
+from cuda_init_guard._audit.verdict import GRACE_SECONDS, gather
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import common
 from cuda_init_guard._model.report import Report
@@ -44,6 +44,7 @@ def execute(options: argparse.Namespace) -> int:
         if options.update_baseline:
             watching = watching.changed(baseline=None, mode=None)
         status, report = _watch(command, launch.guarded_environment(watching, run), run)
+    report.conditions["shield"] = settings.shield
     try:
         common.decide(report, settings, options, finished=not status)
         verdict = common.deliver(report, settings, options)
@@ -77,11 +78,13 @@ def _watch(command: list[str], environment: dict[str, str], run: Run) -> tuple[i
         platform.end_survivors(run.name, patience=GRACE_SECONDS)
     if ending.status:
         remarks.append({"failed": f"the command ended with status {ending.status}"})
-        remarks.append({"note": f"The command ended with status {ending.status}; {_UNSEEN}."})
-    for pid in platform.wait_for(platform.survivors(run.name), GRACE_SECONDS):
+        # Only a signal is known to have cut it short: pytest, for one, fails at its very end.
+        unseen = f"; {_UNSEEN}" * (ending.status > 128)
+        remarks.append({"note": f"The command ended with status {ending.status}{unseen}."})
+    for pid in (outliving := platform.wait_for(platform.survivors(run.name), GRACE_SECONDS)):
         if words := platform.command_of(pid):
             remarks.append({"note": f"`{words[:120]}` outlived the command; {_UNSEEN}."})
-    armed = gather(run, "")
+    armed = gather(run, "", patience=0 if outliving else GRACE_SECONDS)
     if not armed.processes:
         remarks.append({"gap": _NOT_ARMED})
     if not remarks:

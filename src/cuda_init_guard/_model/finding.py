@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cuda_init_guard._model.touch import DEFERRAL, SHIELDING, Change, When
+from cuda_init_guard._model.touch import DEFERRAL, IN_ALLOWED, SHIELDING, Change, When
 from cuda_init_guard._system.frames import MAIN_MODULES, is_within
 
 # Who accepted a finding. The first three are the process's own word, and are journalled.
-IN_CODE, DEFERRED, SHIELDED = IN_PROCESS = "allowed()", DEFERRAL.by, SHIELDING.by
+IN_CODE, DEFERRED, SHIELDED = IN_PROCESS = IN_ALLOWED, DEFERRAL.by, SHIELDING.by
 BY_PATTERN, BY_BASELINE = "allow", "baseline"
 
 
@@ -64,7 +64,8 @@ class Finding:
     first: bool
     culprit: Site
     entry: Site | None = None
-    entries: list[Site] = field(default_factory=list)  # For each way here, the line to move.
+    entries: list[Site] = field(default_factory=list)  # The user's lines that have to move.
+    next_entries: list[Site] = field(default_factory=list)  # Those that would then take over.
     trigger: Site | None = None
     use: Site | None = None
     chain: list[Site] = field(default_factory=list)
@@ -84,6 +85,11 @@ class Finding:
     accepted_by: str | None = None
     reason: str | None = None
     fails: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """What two sightings of one finding on one host have in common."""
+        return self.rule, self.culprit.file, self.culprit.line
 
     @property
     def allowed(self) -> bool:

@@ -17,7 +17,7 @@ class Rank(NamedTuple):
 
 
 class History:
-    """All that a rule may know of the past. The guard writes it, and rules only read."""
+    """All that a rule may know of the past. The judge writes it, and rules only read."""
 
     def __init__(self, variables: Variables, device_variables: tuple[str, ...]) -> None:
         self.frozen_by: dict[str, Touch] = {}  # Effect or moment -> the first touch that had it.
@@ -59,6 +59,11 @@ class History:
             if len(self.writes) >= _REMEMBERED_WRITES:
                 self.writes.clear()
             self.writes[name, value] = stack
+
+    @property
+    def awaits_child(self) -> bool:
+        """Whether the start of a child would change what a write means."""
+        return bool(self._maybe_for_children)
 
     def started_child(self) -> None:
         """A process that has its context, and starts a child before its next use, wrote for it."""

@@ -12,6 +12,8 @@ class Remedy(NamedTuple):
     action: str
     result: str
     errors_left: int | None
+    compared: int | None = None  # How many module constants were held to a plain import's.
+    changed: tuple[str, ...] = ()  # Those that differ.
 
 
 class Lane(NamedTuple):
@@ -21,6 +23,7 @@ class Lane(NamedTuple):
     parent: int | None  # The pid that forked or started it.
     gpus: list[int]  # Those of its device list on which it holds a context.
     findings: list[Finding]
+    failure: str = ""  # Such as "RuntimeError: ..." or "status 3".
 
 
 @dataclass
@@ -34,6 +37,9 @@ class Report:
     never_ran: bool = False  # The function that `until` names.
     unchecked: bool = False  # A gap so wide that it outranks the findings.
     unused: list[str] = field(default_factory=list)  # Policy entries that matched nothing.
+    fails_unused: bool = False
+    modules: set[str] | None = None  # Those of the baseline that ran, where that is known.
+    to_paste: dict[str, list[str]] = field(default_factory=dict)  # Settings that get past a gap.
     remedies: list[Remedy] = field(default_factory=list)
     reproducer: str = ""
     lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a GPU.
@@ -56,4 +62,4 @@ class Report:
     def status(self) -> int:
         if self.failing and not self.unchecked:
             return 1
-        return 2 if self.gaps else 0
+        return 2 if self.gaps else int(self.fails_unused and bool(self.unused))

@@ -24,6 +24,8 @@ BEFORE_TESTS = "before-tests"
 FORBIDDEN = "forbidden"
 IN_SHIELD = "in-shield"
 
+ALLOWED, FORBID, SHIELD = "allowed", "forbid", "shield"  # The kinds of block.
+
 Effects = tuple[str, ...]
 Variables = Mapping[str, str | None]  # The value of each watched environment variable.
 
@@ -50,6 +52,7 @@ class Acceptance(NamedTuple):
     reason: str
 
 
+IN_ALLOWED = "allowed()"
 DEFERRAL, SHIELDING = Acceptance("deferral", "deferred"), Acceptance("shield", "shielded")
 
 
@@ -73,7 +76,7 @@ class Touch:
         self.asks = asks  # False where CUDA starts as a side effect, and no answer is wanted.
         self.early = early
         self.first = False
-        self.native = False  # Made through the driver or the runtime, and past every wrapper.
+        self.covered = False  # The shield is on, and should answer it.
         self.refused = False  # The driver turned it down, as it does in a forked child.
         self.accepted: Acceptance | None = None  # Of its hazard alone: it can still do harm.
         self.vendor = "nvidia"

@@ -3,12 +3,12 @@
 import linecache
 import os
 import sys
-from itertools import groupby, takewhile
+import tokenize
+from itertools import groupby, islice, takewhile
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.touch import Incident, Touch
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._system.distributions import distribution_of
 from cuda_init_guard._system.frames import (
     GUARD,
     LIBRARY,
@@ -24,7 +24,8 @@ from cuda_init_guard._system.frames import (
     origin,
     package_of,
 )
-from cuda_init_guard._system.installed import split_installed
+from cuda_init_guard._system.installed import distribution_of, split_installed
+from cuda_init_guard._system.interruptions import pass_on_interruption
 
 # These keep a record well under the journal's limit, whatever the recursion depth.
 _OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
@@ -44,19 +45,19 @@ class Blame:
         culprit = culprit_index(stack, rule.see_through)
         first = min(_bootstrap_frames(stack), culprit)
         own = [index for index in range(first, culprit + 1) if self._is_own(stack[index])]
-        way = self.way(stack[: culprit + 1])
+        to_move = self.line_to_move(stack[: culprit + 1])
         return Finding(
             rule=incident.rule,
             level=rule.level(touch.effects),
             call=_public_name(touch),
             effects=list(touch.effects),
             first=touch.first,
-            culprit=self._site(stack[culprit]),
-            entry=self._site(stack[own[-1]]) if own else None,
-            entries=[self._site(way)] if way else [],
+            culprit=self.site(stack[culprit]),
+            entry=self.site(stack[own[-1]]) if own else None,
+            entries=[self.site(to_move)] if to_move else [],
             trigger=self._own_cause(incident.trigger),
             use=self._own_cause(incident.use),
-            chain=[self._site(stack[index]) for index in _chain(stack, culprit, own, way)[-50:]],
+            chain=[self.site(stack[index]) for index in _chain(stack, culprit, own, to_move)[-50:]],
             stack=self._whole(stack),
             trigger_stack=self._whole(incident.trigger or []),
             use_stack=self._whole(incident.use or []),
@@ -68,7 +69,7 @@ class Blame:
             unshielded=touch.unshielded,
         )
 
-    def way(self, stack: Stack) -> Frame | None:
+    def line_to_move(self, stack: Stack) -> Frame | None:
         """The user's line that has to move: the innermost one that an import runs directly.
 
         Outside any import of the user's own modules, it is simply their innermost line.
@@ -106,15 +107,15 @@ class Blame:
         if not stack:
             return None
         own = filter(self._is_own, reversed(stack[_bootstrap_frames(stack) :]))
-        return self._site(next(own, None) or stack[culprit_index(stack, _MAGICS)])
+        return self.site(next(own, None) or stack[culprit_index(stack, _MAGICS)])
 
     def _whole(self, stack: Stack) -> list[Site]:
         kept = stack[:_OUTER_FRAMES] + stack[_OUTER_FRAMES:][-_INNER_FRAMES:]
-        return [self._site(frame, with_source=False) for frame in kept if origin(frame) != GUARD]
+        return [self.site(frame, with_source=False) for frame in kept if origin(frame) != GUARD]
 
-    def _site(self, frame: Frame, with_source: bool = True) -> Site:
+    def site(self, frame: Frame, with_source: bool = True) -> Site:
         file, line = frame.file, frame.line
-        source = linecache.getline(file, line).strip()[:_SOURCE_LENGTH] if with_source else ""
+        source = _source(file, line).strip()[:_SOURCE_LENGTH] if with_source else ""
         if cell := _notebook_cell(file):
             file = path = cell
         else:
@@ -124,6 +125,18 @@ class Blame:
         name, version = distribution_of(file, frame.module)
         place = file, line, frame.function, frame.module
         return Site(*place, name, version, source, path, origin(frame), frame.qualname)
+
+
+def _source(file: str, line: int) -> str:
+    """linecache is asked only for what is no file: it swallows a signal handler's TimeoutError."""
+    if not (line and os.access(file, os.R_OK)):
+        return linecache.getline(file, line) if line else ""
+    try:
+        with tokenize.open(file) as lines:
+            return next(islice(lines, line - 1, None), "")
+    except (OSError, ValueError, SyntaxError) as error:
+        pass_on_interruption(error)
+        return ""
 
 
 def _bootstrap_frames(stack: Stack) -> int:
@@ -139,7 +152,7 @@ def _runs_at_import(stack: Stack, index: int) -> bool:
     return stack[index].function == "<module>" and stack[index].module not in MAIN_MODULES
 
 
-def _chain(stack: Stack, culprit: int, own: list[int], way: Frame | None) -> list[int]:
+def _chain(stack: Stack, culprit: int, own: list[int], to_move: Frame | None) -> list[int]:
     """One hop for each package, from the user's code (or else the first import) to the call."""
     imports = (index for index, frame in enumerate(stack) if is_import_machinery(frame))
     start = own[0] if own else min(next(imports, culprit), culprit)
@@ -148,8 +161,8 @@ def _chain(stack: Stack, culprit: int, own: list[int], way: Frame | None) -> lis
     if not any(index > culprit and stack[index].function == "<module>" for index in shown):
         shown = [index for index in shown if index <= culprit]
     hops = [max(run) for _, run in groupby(shown, lambda index: package_of(stack[index].module))]
-    ways = [index for index in own if stack[index] is way]
-    return sorted({*hops, culprit, *own[-1:], *ways})
+    moved = [index for index in own if stack[index] is to_move]
+    return sorted({*hops, culprit, *own[-1:], *moved})
 
 
 def _public_name(touch: Touch) -> str:

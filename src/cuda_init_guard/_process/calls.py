@@ -1,152 +1,236 @@
-"""What happens at a call into a watched library."""
+"""Wraps each watched library as it loads, and makes touches of the calls that the wrappers see."""
 
+from __future__ import annotations
+
+import sys
 from contextlib import suppress
-from types import FrameType
-from typing import Any
 
 from cuda_init_guard._base import EarlyCudaInitError
-from cuda_init_guard._model.touch import (
-    CACHES_COUNT,
-    DRIVER,
-    INITIALIZES_TORCH,
-    READS_COUNT,
-    STARTS_DRIVER,
-    Incident,
-    Touch,
-)
-from cuda_init_guard._process.answering import Answer
-from cuda_init_guard._process.native import NativeCalls
-from cuda_init_guard._process.parts import Parts
-from cuda_init_guard._runtimes import Call, Library
-from cuda_init_guard._system.frames import Frame, Stack, capture
+from cuda_init_guard._model.history import IMPORTS_TORCH
+from cuda_init_guard._model.touch import DRIVER, READS_COUNT
+from cuda_init_guard._rules import FORK, TEST
+from cuda_init_guard._runtimes import ANCHORS, REQUIRED, describe, has_loaded
+from cuda_init_guard._system.frames import Frame, capture, is_within
+from cuda_init_guard._system.machine import is_simulated
+from cuda_init_guard._watch import switching
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+    from cuda_init_guard._model.touch import Incident, Touch
+    from cuda_init_guard._process.judge import Judge
+    from cuda_init_guard._process.native import NativeCalls
+    from cuda_init_guard._process.shielding import Shielding
+    from cuda_init_guard._runtimes import Call, Library
+    from cuda_init_guard._runtimes.wrappers import Wrappers
+    from cuda_init_guard._system.frames import Stack
 
 
-class LibraryCalls:
-    """Makes touches of what the wrappers and tripwires of one library see."""
+class Libraries:
+    """The watched libraries of one process."""
 
-    def __init__(self, library: Library, native: NativeCalls, parts: Parts) -> None:
-        self._library, self._native, self._parts = library, native, parts
-        self._judge, self._history = parts.judge, parts.judge.history
-        self._safely, self._thread = parts.containment.run, parts.containment.thread
+    def __init__(
+        self, judge: Judge, native: Callable[[], NativeCalls], catch_up: Callable[[], None]
+    ) -> None:
+        """`catch_up` looks for writes to the environment that went round the hooks."""
+        self.watched: dict[str, Wrappers] = {}  # By anchor.
+        self.shield: Shielding | None = None
+        self._judge, self._native, self._catch_up = judge, native, catch_up
+        self._safely = judge.safely
+        self._wiring: tuple[object, ...] = ()
+        self._watching = self._learning = True
+        self._torch_came_first = False
 
-    def around(self, call: Call, function: Any, args: Any, kwargs: Any) -> Any:
+    # Loading.
+
+    def catch_up(self) -> None:
+        """Looks at what happened before the guard woke."""
+        judge, findings = self._judge, self._judge.findings
+        for name in list(sys.modules) if is_simulated() else ():
+            if has_loaded(name):
+                self._prepare_simulation(name)
+        for anchor in ANCHORS.keys() & sys.modules.keys():
+            self._watch(anchor)
+        libraries = [self.watched[anchor].library for anchor in REQUIRED & self.watched.keys()]
+        self._torch_came_first = "torch.cuda" in self.watched
+        signs = {"the CUDA driver was already started": self._native().started()}
+        if self._native().started():
+            unknown = judge.plain_touch("cuInit", DRIVER, [])
+            for effect in DRIVER:
+                judge.froze(effect, unknown)
+            for gpu in self._native().contexts():
+                judge.opened(gpu, unknown)
+            self._switch_again()
+        for library in libraries:
+            signs[f"{library.package} had already initialised CUDA"] = library.initialized
+            signs[f"{library.package} had already cached the GPU count"] = library.count_is_cached
+        if findings.temporary:
+            return
+        if evidence := " and ".join(sign for sign, seen in signs.items() if seen):
+            advice = "Arm it before the other imports, or set CUDA_INIT_GUARD."
+            findings.gap(f"The guard was armed too late: {evidence}. {advice}")
+        elif names := " and ".join(library.package for library in libraries):
+            unseen = "earlier calls were not seen"
+            findings.note(f"{names} was imported before the guard was armed: {unseen}.")
+
+    def imported(self, name: str, where: Callable[[], Stack] | None) -> None:
+        """`where` is None for a module that has no file, or that failed to load."""
+        if where and is_simulated():
+            self._safely(self._prepare_simulation, name)
+        if name in ANCHORS and name not in self.watched and name in sys.modules:
+            self._safely(self._watch, name)
+        if not where:
+            return
+        for wrappers in list(self.watched.values()):
+            if is_within(name, wrappers.library.package):
+                self._safely(wrappers.loaded, name, where)
+        if name == "torch" and not self._torch_came_first:
+            self._judge.froze(IMPORTS_TORCH, self._judge.plain_touch("import torch", (), capture()))
+            self._safely(self._judge.findings.prepare)
+
+    def _prepare_simulation(self, name: str) -> None:
+        from cuda_init_guard import _simulate
+
+        _simulate.loaded(name)
+
+    def _watch(self, anchor: str) -> None:
+        from cuda_init_guard._runtimes.wrappers import Wrappers
+
+        library = describe(anchor)
+        self.watched[anchor] = wrappers = Wrappers(library, self, self._judge.findings)
+        self._judge.library_loaded(library)
+        wrappers.wrap_loaded_modules()
+        self._switch_again()
+
+    # Switching.
+
+    def prepare(self) -> None:
+        """Loads the shield once it is asked for. That is too slow for `switch`, under its lock."""
+        if not self.shield and self.watched and self._judge.shields:
+            from cuda_init_guard._process.shielding import Shielding
+
+            self.shield = self.shield or Shielding(self._judge.findings)
+
+    def switch(self, *, learning: bool) -> None:
+        """Leaves on only the wrappers that can find something, or answer."""
+        judge, shield = self._judge, self.shield
+        running, answering = judge.running, judge.shields
+        self._watching = watching = running and (answering or judge.needs_calls)
+        self._learning = learning
+        if shield and not answering:
+            shield.forget()
+
+        def wanted(call: Call) -> bool:
+            if call.chooses_gpu or call.refuses_fork:
+                return running
+            return answering if call.shield_only else watching
+
+        tripwires = watching or (running and learning)
+        known = () if watching else tuple(judge.history.frozen_by)
+        if self._wiring != (wiring := (running, watching, answering, tripwires, known, shield)):
+            for wrappers in list(self.watched.values()):
+                if shield:
+                    wrappers.add(
+                        c for c in shield.calls if is_within(c.path, wrappers.library.package)
+                    )
+                wrappers.switch(wanted, tripwires, known)
+            self._wiring = wiring
+
+    def _switch_again(self) -> None:
+        self.prepare()
+        with switching:
+            self._wiring = ()
+            self.switch(learning=self._learning)
+
+    def is_in_harmless_call(self) -> bool:
+        return any(w.library.is_in_harmless_call() for w in list(self.watched.values()))
+
+    # What the wrappers see.
+
+    def around(self, library: Library, call: Call, function: Any, args: Any, kwargs: Any) -> Any:
+        judge = self._judge
         if call.refuses_fork:
-            return self._launch(function, args, kwargs)
-        moves = call.chooses_gpu and self._safely(self._choose_gpu, args, kwargs)
-        if self._thread.busy or not (moves or self._matters(call, args, kwargs)):
+            return self._launch(library, function, args, kwargs)
+        moves = call.chooses_gpu and judge.chose(self._safely(library.gpu_chosen, args, kwargs))
+        if judge.is_busy() or not (moves or self._matters(library, call, args, kwargs)):
             return function(*args, **kwargs)
-        self._native.probe(thorough=True)
-        asked = self._safely(self._asked, call, function, args, kwargs, capture())
-        if isinstance(asked, Answer):
-            return asked.give()
-        if not asked:
+        self._native().probe(thorough=True)
+        touch = self._safely(self._new_touch, library, call, args, kwargs, capture())
+        if not touch or (call.shield_only and not touch.covered):
             return function(*args, **kwargs)
-        touch, harms = asked
-        self._thread.busy = True
+        if touch.covered and self.shield:
+            answer = self._safely(self.shield.answer, touch, call, function, args, kwargs)
+            if answer:
+                self._safely(judge.answered, touch)
+                return answer.give()
+        harms = self._safely(judge.touched, touch) or []
         try:
-            result = function(*args, **kwargs)
+            result = judge.as_one_touch(function, args, kwargs)
         except Exception as error:
             self._safely(self._annotate, error, harms)
             raise
-        finally:
-            self._thread.busy = False
         self._safely(self._returned, touch, result, moves)
         return result
 
-    def _matters(self, call: Call, args: Any, kwargs: Any) -> bool:
-        """Past the window, only a call that could meet a harm or freeze something new."""
-        if self._parts.is_watching():
-            return True
-        effects = self._safely(self._library.effects_of, call, args, kwargs) or ()
-        return any(e != READS_COUNT and e not in self._history.frozen_by for e in effects)
+    def tripped(self, library: Library, call: Call, caller: FrameType | None) -> None:
+        if not self._judge.is_busy() and self._matters(library, call, (), {}):
+            self._native().probe(thorough=True)
+            self._safely(self.touched, library, call, capture(caller))
 
-    def _choose_gpu(self, args: Any, kwargs: Any) -> bool:
-        gpu = self._library.gpu_chosen(args, kwargs)
-        if moves := gpu is not None and gpu != self._history.chosen_gpu:
-            self._history.chosen_gpu = gpu
-        return moves
-
-    def tripped(self, call: Call, caller: FrameType | None) -> None:
-        if not self._thread.busy and self._matters(call, (), {}):
-            self._native.probe(thorough=True)
-            self._safely(self.touched, call, (), {}, capture(caller))
+    def touched(self, library: Library, call: Call, stack: Stack) -> None:
+        """A call that is seen, but that no wrapper stands in front of."""
+        if touch := self._new_touch(library, call, (), {}, stack):
+            touch.unshielded = "the function was bound before the shield" * touch.covered
+            self._judge.touched(touch)
 
     def tested(self, call: Call, caller: FrameType) -> None:
-        if not self._thread.busy:
-            touch = Touch(call.path, (), capture(caller), self._history.variables)
-            self._safely(self._judge.ask, lambda rule: rule.tested(touch, caller))
+        if not self._judge.is_busy():
+            touch = self._judge.plain_touch(call.path, (), capture(caller))
+            self._safely(self._judge.ask, TEST, "tested", touch, caller)
 
-    def touched(self, call: Call, args: Any, kwargs: Any, stack: Stack) -> None:
-        """A call that is seen, but that no wrapper stands in front of."""
-        if touch := self._new_touch(call, args, kwargs, stack):
-            self._parts.answering.let_through(touch, "the function was bound before the shield")
-            self._let_happen(touch)
+    def _matters(self, library: Library, call: Call, args: Any, kwargs: Any) -> bool:
+        """Past the window, only a call that could meet a harm or freeze something new."""
+        self._catch_up()
+        if self._watching:
+            return True
+        effects = self._safely(library.effects_of, call, args, kwargs) or ()
+        return any(e != READS_COUNT and e not in self._judge.history.frozen_by for e in effects)
 
-    def _asked(
-        self, call: Call, function: Any, args: Any, kwargs: Any, stack: Stack
-    ) -> Answer | tuple[Touch, list[Incident]] | None:
-        if not (touch := self._new_touch(call, args, kwargs, stack)):
+    def _new_touch(
+        self, library: Library, call: Call, args: Any, kwargs: Any, stack: Stack
+    ) -> Touch | None:
+        if not (effects := library.effects_of(call, args, kwargs)):
             return None
-        answering = self._parts.answering
-        if answering.covers(touch):
-            if answer := answering.answer(touch, call, function, args, kwargs):
-                self._judge.answered(touch)
-                return answer
-        elif call.shield_only:
-            return None
-        return touch, self._let_happen(touch)
-
-    def _new_touch(self, call: Call, args: Any, kwargs: Any, stack: Stack) -> Touch | None:
-        if not (effects := self._library.effects_of(call, args, kwargs)):
-            return None
-        if not self._library.count_is_cached:  # cache_clear() thaws it.
-            self._history.frozen_by.pop(CACHES_COUNT, None)
-        self._history.initialized = self._library.initialized
-        touch = self._judge.new_touch(call.path, effects, stack, asks=call.asks)
-        touch.vendor = self._library.vendor
+        self._judge.library_asked(library)
+        touch = self._judge.new_touch(call.path, effects, stack)
+        touch.asks, touch.vendor = call.asks, library.vendor
         return touch
 
-    def _let_happen(self, touch: Touch) -> list[Incident]:
-        harms = self._judge.touched(touch)
-        self._history.add(touch)
-        self._parts.rewire()
-        return harms
+    def _returned(self, touch: Touch, result: object, moved: bool) -> None:
+        self._judge.returned(touch, result, driver_works=self._native().driver_works())
+        self._native().credit_contexts(touch)
+        if moved:
+            self._judge.placed()
 
     def _annotate(self, error: Any, harms: list[Incident]) -> None:
         """Points from the library's own error to its cause. Python 3.10 has no such notes."""
         for incident in harms if hasattr(error, "add_note") else ():
-            error.add_note(self._parts.recorder.pointer(incident))
+            error.add_note(self._judge.findings.pointer(incident))
 
-    def _returned(self, touch: Touch, result: object, moved: bool) -> None:
-        history, driver = self._history, self._native.driver
-        history.driver_has_devices = history.driver_has_devices or driver.has_devices
-        self._judge.ask(lambda rule: rule.returned(touch, result, history))
-        if history.bad_fork is None:
-            started = driver.started() and driver.has_devices
-            history.driver_has_devices |= started
-            # Where NVML cannot answer (MIG), counting falls back on the driver.
-            if started and STARTS_DRIVER not in history.frozen_by:
-                touch.effects, touch.asks = touch.effects + DRIVER, False
-                history.add(touch)
-                self._judge.touched(touch)
-            self._native.credit_contexts(touch)
-        if moved:
-            self._judge.placed()
-        history.initialized_since_write |= INITIALIZES_TORCH in touch.effects
-        self._parts.rewire()
-
-    def _launch(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _launch(self, library: Library, launcher: Any, args: Any, kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            return launcher(*args, **kwargs)
         except Exception as error:
-            with suppress(EarlyCudaInitError):  # The launcher's own error says more.
-                self._safely(self._refused, error, function)
+            if library.is_refusal(error):
+                with suppress(EarlyCudaInitError):  # The launcher's own error says more.
+                    self._native().probe(thorough=True)
+                    self._safely(self._refused, error, launcher)
             raise
 
     def _refused(self, error: Exception, launcher: Any) -> None:
-        if self._library.is_refusal(error):
-            self._native.probe(thorough=True)
-            code = launcher.__code__
-            inside = Frame(code.co_filename, code.co_firstlineno, code.co_name, launcher.__module__)
-            stack = [*capture(), inside]
-            self._annotate(error, self._judge.ask(lambda r: r.fork_refused(stack, self._history)))
+        code, judge = launcher.__code__, self._judge
+        inside = Frame(code.co_filename, code.co_firstlineno, code.co_name, launcher.__module__)
+        self._annotate(error, judge.ask(FORK, "fork_refused", [*capture(), inside], judge.history))

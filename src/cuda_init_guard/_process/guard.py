@@ -1,6 +1,6 @@
-"""Puts the watchers in place, and switches each on only while it can find something.
+"""The awake part of an armed process. It switches each watcher on only while it can find something.
 
-There is no lock here. This code runs inside imports, which hold locks of their own.
+A touch goes one way: from `calls` or `native`, to `judge`, to `findings`.
 """
 
 from __future__ import annotations
@@ -9,191 +9,213 @@ import sys
 from _thread import get_ident
 from contextlib import suppress
 
-from cuda_init_guard import _runtimes as registry
 from cuda_init_guard._base import EarlyCudaInitError
-from cuda_init_guard._model.history import History
-from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, Touch
-from cuda_init_guard._process.answering import Answering
-from cuda_init_guard._process.containment import Containment
+from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK
+from cuda_init_guard._process.calls import Libraries
+from cuda_init_guard._process.findings import Findings
 from cuda_init_guard._process.judge import Judge
-from cuda_init_guard._process.libraries import Libraries
-from cuda_init_guard._process.logbook import Logbook
 from cuda_init_guard._process.native import NativeCalls
-from cuda_init_guard._process.parts import Parts
-from cuda_init_guard._process.recorder import Recorder
-from cuda_init_guard._rules import RULES
+from cuda_init_guard._rules import FORK, READ_ONCE_VARIABLES
+from cuda_init_guard._runtimes import DEVICE_VARIABLES
 from cuda_init_guard._system.frames import Frame, capture
+from cuda_init_guard._system.machine import is_simulated
+from cuda_init_guard._watch import replace, switching, take_off
 from cuda_init_guard._watch.environment import EnvironmentWatch
-from cuda_init_guard._watch.scopes import SHIELD, Scopes
 from cuda_init_guard._watch.window import Window
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from typing import Any
 
-    from cuda_init_guard._process.armed import Armed
+    from cuda_init_guard._audit.process import Audit
+    from cuda_init_guard._run import Run
+    from cuda_init_guard._settings import Settings
     from cuda_init_guard._system.frames import Stack
-
-_VARIABLES = *registry.DEVICE_VARIABLES, *(n for rule in RULES.values() for n in rule.variables)
+    from cuda_init_guard._watch import Replacement
+    from cuda_init_guard._watch.blocks import Blocks
+    from cuda_init_guard._watch.imports import ImportWatch
+    from cuda_init_guard._watch.spawning import SpawnWatch
 
 
 class Guard:
-    """The awake part of an armed process: it passes imports, forks and writes to its parts."""
+    """Makes the parts, and passes imports, forks and writes on to them."""
 
-    def __init__(self, armed: Armed) -> None:
-        self._armed = armed
-        self.logbook = Logbook(armed)
-        self.recorder = Recorder(armed, self.logbook)
-        self.window = Window(armed.imports, self._close_window)
-        self.scopes = Scopes()
-        self._containment = Containment(self.logbook.gap)
-        self._safely = self._containment.run
-        self._environment = EnvironmentWatch(_VARIABLES, self.look, self._wrote)
-        self.history = History(dict(self._environment.values), registry.CUDA_VARIABLES)
-        self._judge = Judge(self.history, self.window, self.scopes, self.recorder, self.logbook)
-        self._answering = Answering(armed, self.history, self.window, self.scopes, self.logbook)
-        shared = self._judge, self.recorder, self.logbook, self._containment, self._answering
-        parts = Parts(*shared, self._rewire, self._is_watching)
-        self.native: NativeCalls = NativeCalls(parts, lambda: self._libraries.is_in_harmless_call())
-        self._libraries: Libraries = Libraries(self.native, parts)
-        self._watching = True
+    def __init__(
+        self, settings: Settings, run: Run, imports: ImportWatch, *, temporary: bool
+    ) -> None:
+        variables = *DEVICE_VARIABLES, *READ_ONCE_VARIABLES
+        self._environment = EnvironmentWatch(variables, self.look, self._wrote)
+        self.findings = Findings(settings, run, temporary=temporary)
+        self.window = Window(imports, self._close_window)
+        self.judge = Judge(dict(self._environment.values), self.window, self.findings, self._rewire)
+        self.native = NativeCalls(self.judge)
+        self._libraries: Libraries = Libraries(
+            self.judge, lambda: self.native, self._environment.catch_up
+        )
+        self._safely = self.judge.safely
         self._fork_stacks: dict[int, Stack | None] = {}  # By thread.
-        self._unwatch_errors: Callable[[], None] | None = None
+        self._spawns: SpawnWatch | None = None
+        self._error_hooks: list[Replacement] = []
 
     @property
     def untouched(self) -> bool:
-        return self._judge.untouched and not (self.native.started() or self.logbook.has_gap)
+        return self.judge.untouched and not (self.native.started() or self.findings.has_gap)
 
-    def start(self) -> None:
+    def start(self, audit: Audit | None) -> None:
         self._environment.install()
-        if not self._armed.imports.installed:
-            self.logbook.gap("This Python's imports could not be watched.")
-        self.reconfigure()
-        self._safely(self._libraries.catch_up, self._armed.temporary)
+        self.configure(self.findings.settings, self.findings.run, audit)
+        if not self.window.imports.installed:
+            self.findings.gap("This Python's imports could not be watched.")
+        self._safely(self._libraries.catch_up)
 
-    def reconfigure(self) -> None:
-        settings = self._armed.settings
+    def configure(self, settings: Settings, run: Run, audit: Audit | None) -> None:
+        self._safely(self.findings.configure, settings, run, audit)
         self._safely(self.window.aim, settings.until)
-        self._safely(lambda: self.native.start(precise=settings.precise))
+        self._safely(self._use_simulator)
+        self._safely(self.native.start, settings.precise)
         self._safely(self._rewire)
-        self.logbook.flush()
+
+    def _use_simulator(self) -> None:
+        if type(self.native) is NativeCalls and is_simulated():
+            from cuda_init_guard._process.simulated import SimulatedCalls
+            from cuda_init_guard._simulate import witness
+
+            if fault := witness.fault():
+                self.findings.gap(fault)
+            else:
+                self.native.stop()
+                self.native = SimulatedCalls(self.judge, self._libraries.is_in_harmless_call)
 
     def stop(self) -> None:
-        self._containment.running = False
-        self._environment.remove()
+        self._safely(self.findings.flush)
+        self.judge.running = False
         self.window.release()
         self._rewire()
+        self._environment.remove()
         self.native.stop()
-        if self._armed.temporary and self._answering.shield:
-            self._answering.shield.outlive_guard()
-        if self._unwatch_errors:
-            self._unwatch_errors()
+        take_off(self._error_hooks)
+        if self.findings.temporary and self._libraries.shield:
+            self._libraries.shield.outlive_guard()
 
     def look(self) -> None:
-        self.native.probe_quietly()
-
-    def finish(self) -> None:
-        """The last look, when the process or a check ends."""
-        self.look()
+        """Asks the driver, where no exception may come out. A finding is recorded all the same."""
         with suppress(EarlyCudaInitError):
-            self._safely(self._judge.placed)
+            self.native.probe(thorough=True)
+
+    def finish(self, *, ask_driver: bool = True) -> None:
+        """The last look, when the process or a check ends."""
+        if ask_driver:
+            self.look()
+        else:
+            self.native.stop()
+        with suppress(EarlyCudaInitError):
+            self._safely(self.native.finish, ask_driver)
+            self._safely(self.judge.placed)
         self._error_seen(getattr(sys, "last_value", None) or sys.exc_info()[1])
         self._safely(self._check_watchers)
-        if self.window.open and self.window.others_are_importing:
-            self.logbook.gap("A thread was still importing when its process ended.")
-        self.recorder.flush()
+        self._safely(self.findings.flush)
 
     def _check_watchers(self) -> None:
-        if self.window.open and self._armed.imports.was_undone:
-            self.logbook.gap("Somebody removed the guard's hooks on imports.")
-        self._libraries.check()
+        if self.findings.audit:
+            from cuda_init_guard._audit import tampering
 
-    def _is_watching(self) -> bool:
-        self._environment.catch_up()
-        return self._watching
+            for text in tampering.gaps(self._libraries.watched):
+                self.findings.gap(text)
+
+    def _close_window(self) -> None:
+        self.look()
+        self._safely(self._check_watchers)
+        if self.findings.audit:
+            self.findings.audit.check_imports(ending=False)
+        self.window.open = False
+        self.findings.learn(reached=True)
+        self._safely(self.findings.flush)
+        self._rewire()
 
     def _rewire(self) -> None:
-        running = self._containment.running
-        answering = running and self._answering.is_on
-        if answering:
-            self._answering.load()
-        elif self._answering.shield:
-            self._answering.shield.forget()
-        self._watching = running and (answering or self._judge.needs_calls)
-        # Until torch has initialised, a later harm may need to know which line froze what.
-        learning = running and INITIALIZES_TORCH not in self.history.frozen_by
-        self._libraries.switch(running, self._watching, answering, self._watching or learning)
-        self.native.watch_uses(running and self.history.bad_fork is None and self._judge.needs_uses)
+        """Called whenever what is worth watching may have changed."""
+        judge, history = self.judge, self.judge.history
+        self._libraries.prepare()
+        if history.awaits_child:
+            from cuda_init_guard._watch.spawning import SpawnWatch
+        with switching:
+            # Until torch has initialised, a later harm may need to know which line froze what.
+            self._libraries.switch(learning=INITIALIZES_TORCH not in history.frozen_by)
+            self.native.watch_uses(judge.running and history.bad_fork is None and judge.needs_uses)
+            if not (judge.running and history.awaits_child):
+                spawns, self._spawns = self._spawns, None
+                if spawns:
+                    spawns.remove()
+            elif not self._spawns:
+                self._spawns = SpawnWatch(self._spawned)
+
+    def blocks_changed(self, blocks: Blocks) -> None:
+        self.judge.blocks = blocks
+        self._rewire()
+        if self._libraries.shield:
+            self._libraries.shield.forget()
 
     def imported(self, name: str, file: str) -> None:
         def where() -> Stack:
             return [*capture(), Frame(file, 0, "<module>", name)]
 
         self._libraries.imported(name, where if file else None)
-        if self.window.open and self.window.until != "imports":
-            self._safely(self.window.hook_target)
+        if self.window.target:
+            self._safely(self.window.target.hook)
+        if self._spawns:
+            self._spawns.hook_subprocess()
         if file:
             self.native.probe(where)
 
+    def _wrote(self, name: str, value: str | None) -> None:
+        self._safely(self.judge.wrote, name, value, capture())
+        if self._libraries.shield and name in DEVICE_VARIABLES:
+            self._safely(self._libraries.shield.list_changed, self.judge.history.variables)
+
+    def _spawned(self, *_child: object) -> None:
+        self.look()
+        self._safely(self.judge.started_child)
+
+    # Forks.
+
     def forking(self) -> None:
         self.look()
-        poisoned = POISONS_FORK in self.history.frozen_by
+        poisoned = POISONS_FORK in self.judge.history.frozen_by
         self._fork_stacks[get_ident()] = capture() if poisoned else None
-        if poisoned:
-            import cuda_init_guard._watch.errors  # noqa: F401  # A child is no place to import.
+        if poisoned:  # A child is no place to import.
+            self._safely(self.judge.reach, FORK)
+            self._safely(__import__, "traceback")
 
-    def started_child(self) -> None:
+    def forked(self) -> None:
         self._fork_stacks.pop(get_ident(), None)
-        self.history.started_child()
-        self._safely(self._rewire)
+        self._safely(self.judge.started_child)
 
     def in_child(self) -> None:
-        self.history.forked(self._fork_stacks.pop(get_ident(), None))
-        self.recorder.raised = False
-        self.logbook.forked()
+        self.findings.forked()
         self.window.forked()
-        if self.history.bad_fork is not None and not self._unwatch_errors:
-            from cuda_init_guard._watch.errors import watch_reports
+        self._safely(self.judge.forked, self._fork_stacks.pop(get_ident(), None))
+        if self.judge.history.bad_fork is not None and not self._error_hooks:
+            self._safely(self._watch_errors)
 
-            self._unwatch_errors = watch_reports(self._error_seen)
-        self._safely(self._rewire)
+    def _watch_errors(self) -> None:
+        """Workers catch their errors and send the text home. Whoever formats one passes here."""
+        from functools import wraps
+        from traceback import TracebackException
+
+        @wraps(original := TracebackException.__init__)
+        def describe(report: Any, exc_type: Any, exc_value: Any, *args: Any, **kw: Any) -> None:
+            if isinstance(exc_value, BaseException):
+                self._error_seen(exc_value)
+            original(report, exc_type, exc_value, *args, **kw)
+
+        self._error_hooks.append(replace(TracebackException, "__init__", describe))
 
     def _error_seen(self, error: BaseException | None) -> None:
         trace = error and error.__traceback__
-        if not (error and trace) or self.history.bad_fork is None or self._containment.thread.busy:
+        if not trace or self.judge.history.bad_fork is None or self.judge.is_busy():
             return
         while trace.tb_next:
             trace = trace.tb_next
-        touch = Touch("raise", (), capture(trace.tb_frame), self.history.variables)
+        touch = self.judge.plain_touch("raise", (), capture(trace.tb_frame))
         with suppress(EarlyCudaInitError):
-            self._safely(self._judge.ask, lambda rule: rule.raised(touch, error, self.history))
-
-    def _wrote(self, name: str, value: str | None) -> None:
-        self.history.wrote(name, value, capture())
-        if self._answering.shield and name in registry.DEVICE_VARIABLES:
-            self._safely(self._answering.shield.list_changed, self.history.variables)
-        self._safely(self._rewire)
-
-    def _close_window(self) -> None:
-        self.look()
-        self._safely(self._check_watchers)
-        self.window.open = False
-        self.logbook.learn(reached=True)
-        self.recorder.flush()
-        self._rewire()
-
-    def enter_scope(self, kind: str, reason: str) -> Callable[[BaseException | None], None]:
-        self.look()
-        scope = self.scopes.enter(kind, reason)
-        self._rewire()
-
-        def leave(error: BaseException | None) -> None:
-            self.look()
-            self.scopes.leave(scope)
-            self._rewire()
-            if kind == SHIELD and self._answering.shield:
-                self._answering.shield.forget()
-            if scope.error and not error:  # Something inside the block swallowed it.
-                raise scope.error
-
-        return leave
+            self._safely(self.judge.ask, FORK, "raised", touch, error, self.judge.history)

@@ -1,12 +1,11 @@
 """The shield in one process: which calls it answers, and who may be left with an old answer."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cuda_init_guard._model.touch import COUNT, DRIVER, INIT
-from cuda_init_guard._process.logbook import Logbook
+from cuda_init_guard._model.touch import COUNT, DRIVER, INIT, SHIELDING, Touch
+from cuda_init_guard._process.findings import Findings
 from cuda_init_guard._runtimes import Call
 from cuda_init_guard._shield import (
     AnsweredError,
@@ -16,11 +15,9 @@ from cuda_init_guard._shield import (
     ways_to_forget,
 )
 from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of
-from cuda_init_guard._system.machine import machine_gpus
-from cuda_init_guard._system.streams import say
+from cuda_init_guard._system.interruptions import pass_on_interruption
+from cuda_init_guard._system.machine import hides_every_gpu, machine_gpus
 from cuda_init_guard._watch.environment import EnvironmentWatch
-
-__all__ = ["CALLS", "AnsweredError", "Shielding", "UnansweredError"]
 
 _LIST = "CUDA_VISIBLE_DEVICES"
 # The effects count only in the releases for which torch's table has no row. Other questions, such
@@ -43,31 +40,54 @@ _QUESTIONS = {
 CALLS = tuple(Call(path, effects, shield_only=True) for path, effects in _QUESTIONS.items())
 
 
+class Answer:
+    """What torch would have returned, or raised."""
+
+    def __init__(self, result: object = None, error: BaseException | None = None) -> None:
+        self._result, self._error = result, error
+
+    def give(self) -> object:
+        if self._error:
+            raise self._error
+        return self._result
+
+
 class Shielding:
     """Answers questions, and remembers what a change of the device list would make untrue."""
 
-    def __init__(self, logbook: Logbook | None) -> None:
-        """There is no logbook for a `shield()` block with the guard off."""
-        self._warn = logbook.warn if logbook else _print_warning
+    def __init__(self, findings: Findings) -> None:
+        self.calls = CALLS
+        self._warn = findings.warn
         self._told_no_gpu: dict[str, Frame] = {}  # The first such line of each package.
         self._forgetters: set[Callable[[], object]] = set()
 
-    def answer(self, call: Call, function: Any, args: Any, kwargs: Any) -> object:
-        """torch's own answer for the current device list, with nothing started or cached."""
-        if call.path not in _QUESTIONS:
-            raise UnansweredError("it needs CUDA in this process")
+    def answer(
+        self, touch: Touch, call: Call, function: Any, args: Any, kwargs: Any
+    ) -> Answer | None:
+        """torch's own answer for the current device list, with nothing started or cached.
+
+        None where the real call has to go through; `touch` then says why.
+        """
         try:
-            result = answer(call.path, function, args, kwargs)
-        except AnsweredError:
-            self._remember(found_gpu=False)
-            raise
+            if call.path not in _QUESTIONS:
+                raise UnansweredError("it needs CUDA in this process")
+            given = Answer(result := answer(call.path, function, args, kwargs))
+        except AnsweredError as answered:
+            pass_on_interruption(answered.error)
+            given, result = Answer(error=answered.error), None
+        except Exception as error:
+            pass_on_interruption(error)
+            expected = isinstance(error, UnansweredError)
+            touch.unshielded = str(error) if expected else f"the shield failed: {error!r}"
+            return None
         self._remember(found_gpu=bool(result))
-        return result
+        touch.accepted = SHIELDING
+        return given
 
     def _remember(self, *, found_gpu: bool) -> None:
         stack = capture()
         self._forgetters.update(ways_to_forget(stack))
-        hidden = not found_gpu and _is_empty(os.environ.get(_LIST))
+        hidden = not found_gpu and hides_every_gpu(os.environ.get(_LIST))
         if hidden and stack and sees_gpus() and machine_gpus() != "none":
             told = stack[culprit_index(stack)]
             self._told_no_gpu.setdefault(package_of(told.module), told)
@@ -80,7 +100,7 @@ class Shielding:
 
     def list_changed(self, variables: Mapping[str, str | None]) -> None:
         self.forget()
-        if _is_empty(listed := variables.get(_LIST)):
+        if hides_every_gpu(listed := variables.get(_LIST)):
             return
         now = "has been unset" if listed is None else f"is now {listed!r}"
         told, self._told_no_gpu = self._told_no_gpu, {}
@@ -95,21 +115,10 @@ class Shielding:
         """A block has ended, but an empty list is filled in later: one hook stays until then."""
 
         def wrote(_name: str, listed: str | None) -> None:
-            if not _is_empty(listed):
+            if not hides_every_gpu(listed):
                 watch.remove()
                 self.list_changed({_LIST: listed})
 
         if self._told_no_gpu:
             watch = EnvironmentWatch([_LIST], lambda: None, wrote)
             watch.install()
-
-
-def _print_warning(text: str) -> None:
-    from cuda_init_guard._report.text import printable
-
-    say(f"cuda-init-guard: warning: {printable(text)}\n")
-
-
-def _is_empty(listed: str | None) -> bool:
-    """Such as "", "-1" or "NoDevFiles": an invalid first entry ends the list."""
-    return listed is not None and not re.match(r"\s*\+?[0-9]|GPU-|MIG-", listed)

@@ -1,36 +1,168 @@
-"""The registry of rules. Settings, the journal and every report learn of a rule from here."""
+"""What a rule is, and the registry from which settings, journals and reports learn of each.
 
-from cuda_init_guard._rules.early_device_count import EarlyDeviceCount
-from cuda_init_guard._rules.early_init import EarlyInit
-from cuda_init_guard._rules.fork_after_init import ForkAfterInit
-from cuda_init_guard._rules.import_needs_device import ImportNeedsDevice
-from cuda_init_guard._rules.rule import Rule
-from cuda_init_guard._rules.stale_setting import StaleSetting
-from cuda_init_guard._rules.stale_visible_devices import StaleVisibleDevices
-from cuda_init_guard._rules.stray_context import StrayContext
-from cuda_init_guard._rules.uncalled_probe import UncalledProbe
-from cuda_init_guard._rules.unknown import UnknownRule
+A rule's file loads when its harm has become possible, so a healthy process has few of them.
+"""
 
-__all__ = ["RULES", "Rule", "absorber_of", "rule_of"]
+from __future__ import annotations
 
-RULES: dict[str, Rule] = {
-    rule.name: rule
-    for rule in (
-        EarlyDeviceCount(),
-        EarlyInit(),
-        StaleVisibleDevices(),
-        ForkAfterInit(),
-        UncalledProbe(),
-        ImportNeedsDevice(),
-        StrayContext(),
-        StaleSetting(),
-    )
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from types import FrameType
+
+    from cuda_init_guard._model.finding import Finding
+    from cuda_init_guard._model.history import History
+    from cuda_init_guard._model.touch import Incident, Touch
+    from cuda_init_guard._rules.fixes import Fix
+    from cuda_init_guard._system.frames import Stack
+
+# What has to happen before a rule can fire.
+START, WRITE, FORK, TEST, CONTEXT, CHECK = "start", "write", "fork", "test", "context", "check"
+# Name -> its file and class, and that stage.
+_HOMES = {
+    "early-device-count": ("early.EarlyDeviceCount", START),
+    "early-init": ("early.EarlyInit", START),
+    "stale-visible-devices": ("stale_visible_devices.StaleVisibleDevices", WRITE),
+    "fork-after-init": ("fork_after_init.ForkAfterInit", FORK),
+    "uncalled-probe": ("uncalled_probe.UncalledProbe", TEST),
+    "import-needs-device": ("import_needs_device.ImportNeedsDevice", CHECK),
+    "stray-context": ("stray_context.StrayContext", CONTEXT),
+    "stale-setting": ("stale_setting.StaleSetting", WRITE),
 }
-_ABSORBERS = {rule.absorbs: rule.name for rule in RULES.values() if rule.absorbs}
+# A rule -> a graver one, which alone is reported for a line that breaks both.
+_ABSORBERS = {"early-device-count": "early-init"}
+# Beside the device lists, the variables whose writes matter. stale_setting.py says why.
+READ_ONCE_VARIABLES = (
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "TORCH_LINALG_PREFER_CUSOLVER",
+    "CUDA_MODULE_LOADING",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_MPS_PIPE_DIRECTORY",
+    "CUDA_FORCE_PTX_JIT",
+)
+
+
+class Rule:
+    """One kind of finding: when it fires, what harm it does, and how to fix it."""
+
+    name: str
+    summary: str
+    is_hazard = False  # A hazard may do harm later. Every other finding has done it.
+    see_through: tuple[str, ...] = ()  # Modules that are never the culprit.
+    trigger_label = use_label = ""  # What reports call the finding's further sites.
+
+    def level(self, effects: Sequence[str]) -> str:
+        return "error"
+
+    # When it fires. A rule overrides the events that concern it.
+
+    def touched(self, touch: Touch, history: History) -> Iterable[Incident]:
+        """`touch` is about to take effect."""
+        return ()
+
+    def returned(self, touch: Touch, result: object, history: History) -> Iterable[Incident]:
+        """The call of `touch` gave `result`."""
+        return ()
+
+    def tested(self, touch: Touch, frame: FrameType) -> Iterable[Incident]:
+        """`frame` takes the truth of a watched function."""
+        return ()
+
+    def raised(self, touch: Touch, error: BaseException, history: History) -> Iterable[Incident]:
+        """In a poisoned child, `error` is being reported or ends the process."""
+        return ()
+
+    def fork_refused(self, stack: Stack, history: History) -> Iterable[Incident]:
+        """A launcher will not fork, because CUDA is initialised."""
+        return ()
+
+    def placed(self, history: History) -> Iterable[Incident]:
+        """A context has opened, or the process has chosen its GPU."""
+        return ()
+
+    def failed_without_devices(self, touch: Touch, error: str) -> Iterable[Incident]:
+        """An import that works with GPUs raised `error` with none."""
+        return ()
+
+    def is_waiting(self, history: History) -> bool:
+        """Whether calls must be watched for this rule although the window has closed."""
+        return False
+
+    def awaits_use(self, history: History) -> bool:
+        """Whether the next call into the driver, from any library, could break this rule."""
+        return False
+
+    # What it says.
+
+    def headline(self, finding: Finding) -> str:
+        raise NotImplementedError
+
+    def harm(self, finding: Finding) -> str:
+        raise NotImplementedError
+
+    def fixes(self, finding: Finding) -> Iterable[Fix]:
+        raise NotImplementedError
+
+
+class UnknownRule(Rule):
+    """Stands in for a later release's rule. Its findings are shown, and fail, like any other."""
+
+    summary = "A rule of a later release."
+    trigger_label, use_label = "Then", "Use"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def headline(self, finding: Finding) -> str:
+        return "a later release of cuda-init-guard recorded this"
+
+    def harm(self, finding: Finding) -> str:
+        return "This release does not know the rule."
+
+    def fixes(self, finding: Finding) -> Iterator[Fix]:
+        from cuda_init_guard._rules.fixes import UPGRADE_GUARD, Fix
+
+        yield Fix(UPGRADE_GUARD)
+
+
+class _Registry(Mapping[str, Rule]):
+    """The rules by name. To list the names loads nothing."""
+
+    def __getitem__(self, name: str) -> Rule:
+        return _load(_HOMES[name][0])
+
+    def __contains__(self, name: object) -> bool:
+        return name in _HOMES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_HOMES)
+
+    def __len__(self) -> int:
+        return len(_HOMES)
+
+
+RULES = _Registry()
+
+
+@cache
+def _load(home: str) -> Rule:
+    file, name = home.split(".")
+    rule: Rule = getattr(import_module(f"{__name__}.{file}"), name)()
+    return rule
+
+
+def rules_from(stage: str) -> list[Rule]:
+    return [_load(home) for home, since in _HOMES.values() if since == stage]
 
 
 def absorber_of(name: str) -> str:
-    """The rule that speaks for a line which breaks both it and `name`; by default `name`."""
+    """The rule that is reported for a line which breaks both it and `name`; by default `name`."""
     return _ABSORBERS.get(name, name)
 
 

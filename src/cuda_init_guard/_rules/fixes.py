@@ -1,4 +1,4 @@
-"""Fixes as records, and the ones that several rules share."""
+"""What rules say in common: the errors that people meet, and fixes as records."""
 
 from __future__ import annotations
 
@@ -13,6 +13,23 @@ if TYPE_CHECKING:
     from cuda_init_guard._model.finding import Finding, Site
 
 KINDS: dict[str, Kind] = {}
+
+# Word for word, so that a search for an error finds the report.
+COUNT_ASSERT = '"device >= 0 && device < num_gpus INTERNAL ASSERT FAILED"'
+NO_GPUS = '"No CUDA GPUs are available"'
+_FORK_ERROR = '"Cannot re-initialize CUDA in forked subprocess"'
+_DRIVER_ERROR = '"CUDA driver initialization failed"'
+# After these torch does not know that a fork is unsafe, and it is the driver that refuses.
+_UNKNOWN_TO_TORCH = ("backward", "grad", "show")
+
+
+def in_forked_child(finding: Finding) -> str:
+    unknown = finding.call.startswith("cu") or finding.call.endswith(_UNKNOWN_TO_TORCH)
+    return _DRIVER_ERROR if unknown else _FORK_ERROR
+
+
+def torch_release(finding: Finding) -> str:
+    return f"torch {(finding.torch or '').partition('+')[0]}"
 
 
 class Kind:
@@ -41,13 +58,14 @@ DROP_PRELOAD = Kind(
     "drop-preload",
     "drop gunicorn's --preload (preload_app), or move the call into a post_fork hook",
 )
+UPGRADE_GUARD = Kind("upgrade-guard", "upgrade cuda-init-guard, which then explains it")
 RESTART_KERNEL = Kind(
     "restart-kernel",
     "Then restart the kernel: running the cell again does not undo this.",
     aside=True,
 )
 
-_STATELESS_TWINS = {
+_STATELESS_CALLS = {
     "device_count": "device_count()",
     "is_available": "is_available()",
     "get_device_capability": "device_capability(0)",
@@ -56,7 +74,7 @@ _STATELESS_TWINS = {
     "get_device_name": "device_name(0)",
 }
 _SHIELDED_QUESTIONS = {
-    *_STATELESS_TWINS,
+    *_STATELESS_CALLS,
     "current_device",
     "get_arch_list",
     "current_accelerator",
@@ -65,21 +83,21 @@ _SHIELDED_QUESTIONS = {
 }
 
 
-def stateless_twin(finding: Finding) -> str:
+def stateless_call(finding: Finding) -> str:
     """The safe call that can stand for the culprit's; "" unless its own line makes that call."""
     name, culprit = finding.call.rpartition(".")[2], finding.culprit
     places = [n for n, site in enumerate(finding.stack) if site.is_at(culprit)]
     inside = finding.stack[places[-1] + 1 :] if places else []
     is_direct = not inside or inside[0].function == name
-    # Of a GPU's properties, only its capability has a twin.
+    # Of a GPU's properties, `stateless` gives only its capability.
     fits = name != "get_device_properties" or any(w in culprit.source for w in (".major", ".minor"))
     usable = is_direct and fits and _is_editable(finding) and finding.vendor != "amd"
-    return _STATELESS_TWINS.get(name, "") if usable else ""
+    return _STATELESS_CALLS.get(name, "") if usable else ""
 
 
 def ask_stateless(finding: Finding) -> Iterator[Fix]:
-    if twin := stateless_twin(finding):
-        yield Fix(ASK_STATELESS, finding.culprit, subject=twin)
+    if call := stateless_call(finding):
+        yield Fix(ASK_STATELESS, finding.culprit, subject=call)
 
 
 def use_shield(finding: Finding) -> Iterator[Fix]:

@@ -5,9 +5,15 @@ from __future__ import annotations
 from itertools import takewhile
 
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER, Incident
-from cuda_init_guard._rules import symptoms
-from cuda_init_guard._rules.fixes import DROP_PRELOAD, Fix, Kind, restart_kernel, use_shield
-from cuda_init_guard._rules.rule import Rule
+from cuda_init_guard._rules import Rule
+from cuda_init_guard._rules.fixes import (
+    DROP_PRELOAD,
+    Fix,
+    Kind,
+    in_forked_child,
+    restart_kernel,
+    use_shield,
+)
 from cuda_init_guard._system.frames import LIBRARY, USER
 
 TYPE_CHECKING = False
@@ -93,7 +99,7 @@ class ForkAfterInit(Rule):
     def harm(self, finding: Finding) -> str:
         if not finding.use:
             return "No worker starts: a forked child could not use CUDA."
-        return f"The child cannot use CUDA: {symptoms.in_forked_child(finding)}."
+        return f"The child cannot use CUDA: {in_forked_child(finding)}."
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
         yield Fix(_AFTER_FORK, finding.own_line)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cuda_init_guard._model.touch import Incident
+from cuda_init_guard._rules import Rule
 from cuda_init_guard._rules.fixes import DEFER, Fix, Kind
-from cuda_init_guard._rules.rule import Rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

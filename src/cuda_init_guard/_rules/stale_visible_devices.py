@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from cuda_init_guard._model.touch import (
     CACHES_COUNT,
     INITIALIZES_TORCH,
@@ -10,9 +12,18 @@ from cuda_init_guard._model.touch import (
     Change,
     Incident,
 )
-from cuda_init_guard._rules import symptoms
-from cuda_init_guard._rules.fixes import Fix, Kind, ask_stateless, restart_kernel, use_shield
-from cuda_init_guard._rules.rule import Rule
+from cuda_init_guard._rules import Rule
+from cuda_init_guard._rules.fixes import (
+    COUNT_ASSERT,
+    NO_GPUS,
+    Fix,
+    Kind,
+    ask_stateless,
+    restart_kernel,
+    torch_release,
+    use_shield,
+)
+from cuda_init_guard._system.machine import hides_every_gpu, list_entries, listed_gpus
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,7 +68,7 @@ class StaleVisibleDevices(Rule):
         stale = {
             history.frozen_by[kept]: changes
             for kept in _relies_on(touch, history.initialized)
-            if (changes := _changes(kept, history))
+            if (changes := [c for c in _changes(kept, history) if not _names_the_same(kept, c)])
         }
         for culprit, changes in stale.items():
             write = history.writes.get((changes[0].variable, changes[0].new))
@@ -80,10 +91,10 @@ class StaleVisibleDevices(Rule):
 
     def harm(self, finding: Finding) -> str:
         if STARTS_DRIVER not in finding.effects:
-            larger = f"If that is the larger, it ends in {symptoms.COUNT_ASSERT}."
-            return f"{symptoms.torch_release(finding)} keeps the old count. {larger}"
+            larger = f"If that is the larger, it ends in {COUNT_ASSERT}."
+            return f"{torch_release(finding)} keeps the old count. {larger}"
         if _emptied(finding):
-            return f"The empty list stays in force, which ends in {symptoms.NO_GPUS}."
+            return f"The empty list stays in force, which ends in {NO_GPUS}."
         return "The driver ignores the new value, so work silently lands on the old list's GPUs."
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
@@ -134,16 +145,36 @@ def _meaning(kept: str, name: str, value: str | None) -> object:
         return None if kept == CACHES_COUNT else value or _UNSET_MEANS[name]
     if value is None:
         return None
-    entries = [entry.strip() for entry in value.split(",")]
-    # An empty or negative entry ends the list.
-    ends = (place for place, entry in enumerate(entries) if entry[:1] in ("", "-"))
-    listed = entries[: next(ends, None)]
+    listed = list_entries(value)
     return len(listed) if kept == CACHES_COUNT else listed
+
+
+def _names_the_same(kept: str, change: Change) -> bool:
+    """Two lists can differ in their words alone, as "0" and none do where there is one GPU."""
+    uuids, in_order = _machine() if change.variable == "CUDA_VISIBLE_DEVICES" else ([], False)
+    old, new = (listed_gpus(listed, uuids) for listed in (change.old, change.new))
+    if kept == CACHES_COUNT:
+        return bool(old) and len(old) == len(new)
+    by_uuid = {(listed or "").startswith("GPU-") for listed in (change.old, change.new)}
+    return bool(old) and old == new and (in_order or len(by_uuid) == 1)
+
+
+@cache
+def _machine() -> tuple[list[str], bool]:
+    """The GPUs' UUIDs, if NVML knows what CUDA sees, and whether CUDA numbers them as it does."""
+    from cuda_init_guard._system.gpus import UnavailableError, nvml_gpus
+
+    try:
+        gpus = nvml_gpus()
+    except UnavailableError:
+        return [], False
+    uuids = [] if any(gpu.mig for gpu in gpus) else [gpu.uuid for gpu in gpus]
+    return uuids, len({(gpu.name, gpu.capability) for gpu in gpus}) == 1
 
 
 def _emptied(finding: Finding) -> list[Change]:
     """The changes from a list that hid every GPU, such as "" or "-1"."""
-    return [c for c in finding.changes if _meaning(STARTS_DRIVER, c.variable, c.old) == []]
+    return [c for c in finding.changes if c.variable not in _UNSET_MEANS and hides_every_gpu(c.old)]
 
 
 def _wrote_in(finding: Finding, package: str) -> bool:

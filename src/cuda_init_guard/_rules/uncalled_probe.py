@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from cuda_init_guard._model.touch import Incident
+from cuda_init_guard._rules import Rule
 from cuda_init_guard._rules.fixes import Fix, Kind
-from cuda_init_guard._rules.rule import Rule
 from cuda_init_guard._system.frames import LIBRARY, USER, origin
 
 TYPE_CHECKING = False

@@ -13,12 +13,12 @@ from cuda_init_guard._watch import namespace_of
 
 Version = tuple[int, int]
 
-# The module that a library must have loaded -> the file that describes it, in a class `LIBRARY`.
+# The module that a library must have loaded -> the file and class that describe it.
 ANCHORS = {
-    "torch.cuda": "torch_calls",
-    "accelerate.launchers": "accelerate_calls",
-    "lightning.fabric.strategies.launchers.multiprocessing": "lightning_calls",
-    "lightning_fabric.strategies.launchers.multiprocessing": "lightning_calls",
+    "torch.cuda": "torch_calls.Torch",
+    "accelerate.launchers": "launchers.Accelerate",
+    "lightning.fabric.strategies.launchers.multiprocessing": "launchers.Lightning",
+    "lightning_fabric.strategies.launchers.multiprocessing": "launchers.Lightning",
 }
 # The anchors that their package always loads: it cannot be watched without them.
 REQUIRED = frozenset({"torch.cuda"})
@@ -72,9 +72,9 @@ class Library:
     """A loaded library: its watched calls, and what it knows of its own state."""
 
     alias_holders: tuple[str, ...] = ()  # Modules that bind watched functions before the wrappers.
-    # A helper that the library looks up at each call -> the calls that it gives away. These see a
-    # name that was bound before the guard was armed, and the touch that freezes CUDA after the
-    # window has closed.
+    # A *tripwire* is a wrapper on a helper that the library looks up at each call. It sees a call
+    # that no wrapper stands in front of: through a name that was bound before the guard was armed,
+    # or after the window has closed. This maps each helper to the calls that it gives away.
     tripwires: Mapping[str, tuple[str, ...]] = {}
     calls: Mapping[str, Call] = {}  # By path.
     title = ""  # Its name and version.
@@ -143,5 +143,6 @@ def parse_version(text: str) -> Version | None:
 
 
 def describe(anchor: str) -> Library:
-    library: Library = import_module(f"{__package__}.{ANCHORS[anchor]}").LIBRARY(anchor)
+    file, name = ANCHORS[anchor].split(".")
+    library: Library = getattr(import_module(f"{__package__}.{file}"), name)(anchor)
     return library

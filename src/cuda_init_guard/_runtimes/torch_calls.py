@@ -1,27 +1,24 @@
 """torch: the watched calls, and what each does on a machine with a GPU.
 
-tests/watching/test_differential.py holds this table to what torch really does.
+`doctor --self-test` holds this table to what torch really does.
 """
 
 import os
 import shutil
 import sys
-from collections.abc import Mapping
-from types import FrameType
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from cuda_init_guard._model.touch import CACHES_COUNT, COUNT, DRIVER, INIT, POISONS_FORK, Effects
 from cuda_init_guard._runtimes import (
+    ROCM_VARIABLES,
     Call,
     Library,
     Version,
     globals_of,
-    has_loaded,
     parse_version,
-    rocm_calls,
 )
-from cuda_init_guard._runtimes.dynamo import hide_from_dynamo
-from cuda_init_guard._system.frames import is_within
 from cuda_init_guard._system.machine import machine_gpus
 
 OLDEST = (2, 1)
@@ -118,6 +115,10 @@ _HARMLESS_CALLERS = {"_lazy_call", "memory_stats_as_nested_dict"}
 # Those that go on to initialise CUDA wherever they count a GPU.
 _INITIALIZING_CALLERS = {"fork_rng"}
 
+# Where a ROCm build differs. It is read from torch's source.
+_ON_ROCM = {"torch.backends.cudnn.version": DRIVER}  # It asks is_available(), and no capability.
+_COUNTS_WITH_AMDSMI = (2, 4)
+
 _TRIPWIRES = {"_is_compiled": ("is_available", "device_count"), "_is_in_bad_fork": ("_lazy_init",)}
 
 
@@ -139,10 +140,12 @@ def _callers_in_torch() -> set[str]:
     return names
 
 
-def prepare_for_simulation(module: str) -> None:
-    from cuda_init_guard import _simulate
-
-    _simulate.loaded(module)
+def _counting_on_rocm(version: Version) -> Effects:
+    """amdsmi does what NVML does for NVIDIA. Without it, torch asks the runtime."""
+    cuda = globals_of("torch.cuda")
+    # Older releases set the flag of NVML's bindings for amdsmi too.
+    has_amdsmi = cuda.get("_HAS_AMDSMI", cuda.get("_HAS_PYNVML"))
+    return COUNT if has_amdsmi and version >= _COUNTS_WITH_AMDSMI else COUNT + DRIVER
 
 
 class Torch(Library):
@@ -153,7 +156,6 @@ class Torch(Library):
 
     def __init__(self, anchor: str) -> None:
         super().__init__(anchor)
-        self._simulated = machine_gpus() == "simulated"
         build = globals_of("torch.version")
         self._release = str(build.get("__version__", "unknown"))
         self._version = parse_version(self._release) or (99, 0)
@@ -162,8 +164,8 @@ class Torch(Library):
         self.title = f"torch {self._release}"
         calls = [c for c in calls_for(self._version) if not (c.cpu_build_only and self._gpu_build)]
         if build.get("hip"):
-            self.vendor, self.device_variables = "amd", rocm_calls.VARIABLES
-            calls = rocm_calls.adapt(calls)
+            self.vendor, self.device_variables = "amd", ROCM_VARIABLES
+            calls = [c._replace(effects=_ON_ROCM.get(c.path, c.effects)) for c in calls]
         self.calls = {call.path: call for call in calls}
         if self._version < OLDEST:
             self.problem = f"{self.title} is older than 2.1."
@@ -197,7 +199,7 @@ class Torch(Library):
         if effects == COUNT and callers & _INITIALIZING_CALLERS:
             effects = COUNT if self._gpu_build and machine_gpus() != "none" else INIT
         if effects == COUNT and self.vendor == "amd":
-            effects = rocm_calls.effects_of_counting(self._version)
+            effects = _counting_on_rocm(self._version)
         return tuple(e for e in effects if e != CACHES_COUNT or self._version < STOPS_CACHING)
 
     def is_in_harmless_call(self) -> bool:
@@ -206,14 +208,9 @@ class Torch(Library):
     def loaded(self, module: str) -> None:
         if module == self.anchor:
             self._find_state()
-        if self._simulated:
-            prepare_for_simulation(module)
 
     def wrapped(self) -> None:
         hide_from_dynamo()
-        for module in list(sys.modules) if self._simulated else ():
-            if is_within(module, self.package) and has_loaded(module):
-                prepare_for_simulation(module)
 
     def call_made_by_loading(self, module: str) -> Call | None:
         """With a toolkit present, cpp_extension calls is_available() on a CUDA build alone."""
@@ -224,4 +221,31 @@ class Torch(Library):
         return self.calls["torch.cuda.is_available"] if found else None
 
 
-LIBRARY = Torch
+def hide_from_dynamo() -> None:
+    """After a graph break Dynamo would compile the guard's frames. This imports no Dynamo."""
+    frames: Any = getattr(getattr(sys.modules.get("torch._C"), "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for code in _own_code():
+            frames.set_code_exec_strategy(code, strategy)
+    elif hasattr(frames, "skip_code"):
+        for code in _own_code():
+            frames.skip_code(code)
+
+
+def _own_code() -> Iterator[CodeType]:
+    for name, module in list(sys.modules.items()):
+        if name.startswith("cuda_init_guard."):
+            for value in list(vars(module).values()):
+                members = vars(value).values() if type(value) is type else [value]
+                for member in members:
+                    function = member.fget if type(member) is property else member
+                    if type(function) is FunctionType and function.__module__ == name:
+                        yield from _nested(function.__code__)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

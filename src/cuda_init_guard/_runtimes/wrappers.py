@@ -1,26 +1,123 @@
 """Puts wrappers on a library's functions, and takes them off again."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from types import FrameType
-from typing import Any, Protocol
+from types import BuiltinFunctionType, FrameType, MethodType
+from typing import TYPE_CHECKING, Any, Protocol
+
+import wrapt
 
 from cuda_init_guard._model.touch import COUNT
 from cuda_init_guard._runtimes import Call, Library, globals_of, has_loaded
-from cuda_init_guard._runtimes.patch import Members, Namespace, Patch, Wrapper
-from cuda_init_guard._system.frames import Stack
+from cuda_init_guard._watch import Members, Replacement, namespace_of
+
+if TYPE_CHECKING:
+    from cuda_init_guard._system.frames import Stack
+    from cuda_init_guard._watch import Namespace
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+class Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    """Pickles and copies as a function does: by name, and as itself."""
+
+    _self_path = ""
+    _self_static = False
+    _self_tested: Callable[[FrameType], None] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # cloudpickle would copy by value a function that its module does not hold.
+        pickling = sys._getframe(1).f_code.co_name == "reducer_override"
+        return Wrapper if pickling else self.__wrapped__.__class__
+
+    def __reduce_ex__(self, _protocol: object) -> Any:
+        name = self._self_path.rpartition(".")[2]
+        if globals_of(getattr(self, "__module__", "")).get(name) is self:
+            return name
+        # An alias that outlived the window: the module holds the original again.
+        from pkgutil import resolve_name
+
+        return resolve_name, (self._self_path,)
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return self if instance is None or self._self_static else MethodType(self, instance)
+
+    def __copy__(self) -> Wrapper:
+        return self
+
+    def __deepcopy__(self, _memo: object) -> Wrapper:
+        return self
+
+    def __bool__(self) -> bool:
+        if self._self_tested:
+            self._self_tested(sys._getframe(1))
+        return True
+
+
+class Patch(Replacement):
+    """One function's name and aliases, which hold either the function or its wrapper."""
+
+    ours: Wrapper
+
+    def __init__(
+        self, path: str, home: Namespace, name: str, handler: Any, holders: tuple[str, ...]
+    ) -> None:
+        super().__init__(path, home, name, None)
+        if type(self.original) is Wrapper:  # A mock has put back that of an earlier install().
+            self.original = self.original.__wrapped__
+        static = type(self.original) is staticmethod
+        self.ours = Wrapper(
+            self.original.__get__(None, object) if static else self.original, handler
+        )
+        self.ours._self_path = path
+        self.ours._self_static = static or type(self.original) is BuiltinFunctionType
+        self.needed = False  # It has been on since the last check.
+        self.unwrapped = False  # Somebody else took it off.
+        self._holders = holders
+        self._aliases: list[tuple[Namespace, str]] = []
+        self._placed = False
+        self._references = 0  # To the original, when its aliases were last looked for.
+
+    def switch(self, on: bool) -> None:
+        if self.held is self.original:
+            self.unwrapped |= self._placed
+            if on or not self._references:
+                self._find_aliases()
+        if on != self.on or self.held is (self.original if on else self.ours):
+            super().switch(on)
+        self._placed = on and self.held is self.ours
+        self.needed |= on
+
+    def _places(self) -> Iterable[tuple[Namespace, str]]:
+        holders = [(globals_of(module), self._name) for module in self._holders]
+        return [*super()._places(), *holders, *self._aliases]
+
+    def _find_aliases(self) -> None:
+        """pickle refuses a function whose name holds another object, so its aliases must follow."""
+        # A search takes milliseconds, so it waits for a sign that there is something to find.
+        if self._references not in (0, sys.getrefcount(self.original)):
+            self._aliases = [
+                (namespace, name)
+                for namespace in map(namespace_of, list(sys.modules.values()))
+                for name, held in namespace.copy().items()
+                if held is self.original
+            ]
+        self._references = sys.getrefcount(self.original)
 
 
 class Observer(Protocol):
     """Whoever is told of the calls."""
 
-    def around(self, call: Call, function: Any, args: Any, kwargs: Any) -> Any: ...
-    def tripped(self, call: Call, caller: FrameType | None) -> None: ...
+    def around(
+        self, library: Library, call: Call, function: Any, args: Any, kwargs: Any
+    ) -> Any: ...
+    def tripped(self, library: Library, call: Call, caller: FrameType | None) -> None: ...
     def tested(self, call: Call, caller: FrameType) -> None: ...
-    def touched(self, call: Call, args: Any, kwargs: Any, stack: Stack) -> object: ...
+    def touched(self, library: Library, call: Call, stack: Stack) -> object: ...
 
 
 class Remarks(Protocol):
@@ -38,7 +135,7 @@ class Wrappers:
         self._observer, self._remarks = observer, remarks
         self._waiting = {call.module for call in library.calls.values()}
         self._specs: dict[str, object] = {}  # Of the wrapped modules. A reload makes a new one.
-        self._wrappers: list[tuple[Call, Patch]] = []
+        self.patches: list[tuple[Call, Patch]] = []
         self._tripwires: list[tuple[set[str], Patch]] = []  # With the effects that each sees.
         self._wanted: Callable[[Call], bool] = lambda call: False
         self._tripwires_on = False
@@ -52,7 +149,7 @@ class Wrappers:
         else:
             self.library.loaded(module)
         if call := self.library.call_made_by_loading(module):
-            self._observer.touched(call, (), {}, where())
+            self._observer.touched(self.library, call, where())
 
     def wrap_loaded_modules(self) -> None:
         for module in sorted(self._waiting):
@@ -67,7 +164,7 @@ class Wrappers:
         A tripwire stays off too where the effects that it would give away are `known`.
         """
         self._wanted = wanted
-        for call, patch in list(self._wrappers):
+        for call, patch in list(self.patches):
             patch.switch(wanted(call))
         self._tripwires_on = tripwires
         for effects, patch in self._tripwires:
@@ -84,27 +181,6 @@ class Wrappers:
             elif (call.owner or call.name) in globals_of(call.module):
                 self._specs.setdefault(call.module, globals_of(call.module).get("__spec__"))
                 self._patch(call)
-
-    def check(self) -> None:
-        """Gives a gap for each function that was replaced by one whose touches are not seen."""
-        for call, patch in {call.path: (call, patch) for call, patch in self._wrappers}.values():
-            patch.switch(patch.on)
-            if patch.needed and call.effects and not call.shield_only and self._hides(patch):
-                self._remarks.gap(f"{call.path} was replaced, so a touch may have gone unseen.")
-            patch.needed, patch.unwrapped = patch.on, False
-
-    def _hides(self, patch: Patch) -> bool:
-        held = patch.original if patch.unwrapped else patch.held
-        if held is patch.wrapper or (held is patch.original and not patch.unwrapped):
-            return False
-        from cuda_init_guard._runtimes.replacements import is_inert, within_reach
-
-        # A tripwire sees these even where they are called bare.
-        anchor, tripwires = self.library.anchor, self.library.tripwires
-        tripped = {f"{anchor}.{name}" for names in tripwires.values() for name in names}
-        seen = {id(p.original) for call, p in self._wrappers if call.path in tripped}
-        reach = within_reach(held)
-        return not is_inert(held) and not any(type(v) is Wrapper or id(v) in seen for v in reach)
 
     def _wrap(self, module: str) -> None:
         spec = globals_of(module).get("__spec__")
@@ -143,9 +219,9 @@ class Wrappers:
 
     def _keep(self, call: Call, patch: Patch) -> None:
         if call.probe:
-            patch.wrapper._self_tested = partial(self._observer.tested, call)
+            patch.ours._self_tested = partial(self._observer.tested, call)
         patch.switch(self._wanted(call))
-        self._wrappers.append((call, patch))
+        self.patches.append((call, patch))
 
     def _is_there(self, call: Call, home: Namespace, name: str) -> bool:
         found = callable(home.get(name))
@@ -175,7 +251,7 @@ class Wrappers:
 
     def _around(self, call: Call, function: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
         if (call.effects or call.refuses_fork) and (self._tripwires_on or self._wanted(call)):
-            return self._observer.around(call, function, args, kwargs)
+            return self._observer.around(self.library, call, function, args, kwargs)
         return function(*args, **kwargs)
 
     def _trip(
@@ -186,5 +262,5 @@ class Wrappers:
             frame = frame.f_back  # wrapt without its C extension.
         name = frame.f_code.co_name
         if self._tripwires_on and frame.f_globals is home and name in calls:
-            self._observer.tripped(calls[name], frame.f_back)
+            self._observer.tripped(self.library, calls[name], frame.f_back)
         return function(*args, **kwargs)

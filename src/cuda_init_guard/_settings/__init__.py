@@ -1,14 +1,13 @@
-"""The settings, and the switch that turns the guard on.
+"""The settings, and where they come from: arguments, the environment and pyproject.toml.
 
-Every armed interpreter imports this file and `sources`. The table in `options` loads only when
-there is a value to parse.
+Every armed start loads this file. The table in `options` loads only when there is a value to parse.
 """
 
 import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Mapping, Sequence
     from typing import Any
 
 SWITCH = "CUDA_INIT_GUARD"
@@ -16,7 +15,11 @@ MODES = ("warn", "raise", "fail")
 ON_WORDS = ("1", "true", "on", "yes")
 OFF_WORDS = ("", "0", "false", "off", "no")
 MAX_GPUS = 64
-ALLOW_FILE = "allow"  # In a run's scratch folder, for a list that is too long for a variable.
+# Among the settings, the mark of CUDA_INIT_GUARD=shield. It implies others, in `warn` mode alone.
+_PRODUCTION = "production"
+_IMPLIED = {"shield": True, "fail-on": "harm"}
+_FROM_FILE_IN_PRODUCTION = ("allow", "until")
+_LONG_ALLOW = "_CUDA_INIT_GUARD_ALLOW_"  # And a number: a part of a list that is too long for one.
 MAX_PYPROJECT_BYTES = 1 << 20
 _LONGEST_VARIABLE = 16_000
 
@@ -33,6 +36,7 @@ class Settings:
     fail_on = "warning"
     allow: "Mapping[str, str]" = {}  # noqa: RUF012  # Pattern -> reason. Never changed in place.
     baseline = ""
+    fail_on_unused = False
     shield = False
     precise = False
     optional: "Sequence[str]" = ()
@@ -42,10 +46,13 @@ class Settings:
     journal = ""
     simulate_gpus = 0
     simulate_capability = "9.0"
+    simulate_memory = 0  # In bytes. 0 leaves it to the simulator.
 
     def __init__(self, given: "Mapping[str, Any]") -> None:
         self.given = dict(given)
-        vars(self).update({name.replace("-", "_"): value for name, value in given.items()})
+        self.in_production = _PRODUCTION in given and given.get("mode", "warn") == "warn"
+        values = _IMPLIED | self.given if self.in_production else given
+        vars(self).update({name.replace("-", "_"): value for name, value in values.items()})
 
     def changed(self, **changes: "Any") -> "Settings":
         """A copy with these values; None restores a default."""
@@ -66,19 +73,24 @@ class Settings:
         """Whether "clean" will be said, by a status, a report or whoever reads the journal."""
         return self.mode != "warn" or bool(self.journal) or self.wants_report
 
-    def variables(self, make_scratch: "Callable[[], str]") -> dict[str, str]:
+    @property
+    def switch(self) -> str:
+        return "shield" if self.in_production else self.mode
+
+    def variables(self) -> dict[str, str]:
         """The environment that arms a child process with these settings."""
-        variables = {SWITCH: self.mode} | {
+        variables = {SWITCH: self.switch} | {
             variable(name): ",".join(value) if isinstance(value, (dict, list)) else str(value)
             for name, value in self.given.items()
-            if name != "mode"
+            if name not in ("mode", _PRODUCTION)
         }
         if len(patterns := variables.get(variable("allow"), "")) > _LONGEST_VARIABLE:
             # The system limits a variable's length, and would refuse to start any process.
-            path = f"{make_scratch()}/{ALLOW_FILE}"
-            with open(draft := f"{path}.{os.getpid()}", "w", encoding="utf-8") as file:
-                file.write(patterns)
-            os.replace(draft, path)
+            import zlib
+
+            packed, size = zlib.compress(patterns.encode()).hex(), _LONGEST_VARIABLE
+            for start in range(0, len(packed), size):
+                variables[f"{_LONG_ALLOW}{start // size}"] = packed[start : start + size]
             variables[variable("allow")] = ""
         return variables
 
@@ -87,7 +99,7 @@ def switched_on(word: str, where: str) -> "dict[str, Any]":
     """The settings that a value of the switch stands for; none for off."""
     clean = word.strip().lower()
     if clean == "shield":
-        return {"mode": "warn", "shield": True, "fail-on": "harm"}
+        return {"mode": "warn", _PRODUCTION: True}
     if clean not in MODES + ON_WORDS + OFF_WORDS:
         from cuda_init_guard._base import SetupError, unknown
 
@@ -95,33 +107,42 @@ def switched_on(word: str, where: str) -> "dict[str, Any]":
     return {} if clean in OFF_WORDS else {"mode": clean if clean in MODES else "warn"}
 
 
-def load(arguments: "Mapping[str, Any]") -> Settings:
-    """`arguments`, already parsed, win over the environment, which wins over the file."""
-    return Settings(_from_file() | _from_environment() | dict(arguments))
+def load(arguments: "Mapping[str, Any]", *, production: bool = False) -> Settings:
+    """For a command. `arguments`, already parsed, beat the environment, which beats the file.
+
+    A gate takes nothing from CUDA_INIT_GUARD=shield; only `run` asks for `production`.
+    """
+    given = _from_environment(shields=production) | dict(arguments)
+    if _PRODUCTION not in given:
+        return Settings(_from_file() | given)
+    stored = {name: value for name, value in _from_file().items() if name not in _IMPLIED}
+    return Settings(stored | (given if given["mode"] == "warn" else _IMPLIED | given))
 
 
-def load_for_program(arguments: "Mapping[str, Any]", scratch: str | None) -> Settings:
-    """As `load`, for a program that may be in production. A child has its run's `scratch`."""
+def load_for_program(arguments: "Mapping[str, Any]", above: str | None = None) -> Settings:
+    """For a program, which may be in production. `above` is the switch of its run's top process."""
+    given = _from_environment() | dict(arguments)
+    in_production = Settings(given).in_production
     # A child has its parent's settings in its environment, whatever its working folder.
-    stored = _from_file() if scratch is None else _long_allow_list(scratch)
+    if above is not None and (above != "shield" or in_production):
+        return Settings(_long_allow_list() | given)
+    stored = _from_file(_FROM_FILE_IN_PRODUCTION if in_production else ())
     for name in ("simulate-gpus", "shield"):  # What a file says for CI must not alter production.
         stored.pop(name, None)
-    return Settings(stored | _from_environment() | dict(arguments))
+    return Settings(stored | given)
 
 
-def _long_allow_list(scratch: str) -> "dict[str, Any]":
-    """Without the file, as on another host, a process accepts less and never more."""
-    if os.environ.get(variable("allow")) != "" or not os.path.isfile(f"{scratch}/{ALLOW_FILE}"):
+def _long_allow_list() -> "dict[str, Any]":
+    if os.environ.get(variable("allow")) != "" or f"{_LONG_ALLOW}0" not in os.environ:
         return {}
-    from cuda_init_guard._system.platform import is_private
+    import zlib
 
-    if not is_private(os.lstat(scratch)):
-        return {}
-    with open(f"{scratch}/{ALLOW_FILE}", encoding="utf-8") as file:
-        return {"allow": dict.fromkeys(file.read().split(","), "")}
+    parts = (os.environ.get(f"{_LONG_ALLOW}{number}", "") for number in range(len(os.environ)))
+    patterns = zlib.decompressobj().decompress(bytes.fromhex("".join(parts)))
+    return {"allow": dict.fromkeys(patterns.decode().split(","), "")}
 
 
-def _from_environment() -> "dict[str, Any]":
+def _from_environment(*, shields: bool = True) -> "dict[str, Any]":
     given = {}
     if keys := [key for key in os.environ if key.startswith(f"{SWITCH}_")]:
         from cuda_init_guard._base import unknown
@@ -133,11 +154,33 @@ def _from_environment() -> "dict[str, Any]":
         given = parse({names[key]: os.environ[key].strip() or None for key in keys}, variable)
     word = os.environ.get(SWITCH, "")
     switched = switched_on(word, SWITCH)
+    if _PRODUCTION in switched and not shields:
+        return given
+    if _PRODUCTION in switched and given.get("mode", "warn") != "warn":
+        return _IMPLIED | given  # Both were asked for, side by side.
     # A variable beats what the switch only implies.
     return given | switched if word.strip().lower() in MODES else switched | given
 
 
-def _from_file() -> "dict[str, Any]":
+def _from_file(only: "Sequence[str]" = ()) -> "dict[str, Any]":
+    """With `only`, the other keys are passed over, and a fault costs a warning and no more."""
+    if not only:
+        return _nearest_table(())
+    warned = False
+    for keys in ((), only):  # The fault may lie in a key that does not matter here.
+        try:
+            return {key: value for key, value in _nearest_table(keys).items() if key in only}
+        except (ValueError, OSError) as error:
+            from cuda_init_guard._system.streams import say
+
+            if not warned:
+                words = "".join(c if c.isprintable() else " " for c in str(error))
+                say(f"cuda-init-guard: warning: {words}\n")
+            warned = True
+    return {}
+
+
+def _nearest_table(keys: "Sequence[str]") -> "dict[str, Any]":
     """The nearest [tool.cuda-init-guard]. A TOML parser is loaded only where one seems to be."""
     try:
         folder, below = os.getcwd(), ""
@@ -151,7 +194,7 @@ def _from_file() -> "dict[str, Any]":
             if b"tool.cudainitguard" in bare or (b"[tool]" in bare and b"cudainitguard" in bare):
                 from cuda_init_guard._settings.pyproject import read_table
 
-                if (table := read_table(path, data)) is not None:
+                if (table := read_table(path, data, keys)) is not None:
                     return table
         folder, below = os.path.dirname(folder), folder
     return {}
@@ -164,13 +207,15 @@ def _is_planted(path: str, folder: str) -> bool:
 
 
 def read_limited(path: str, limit: int) -> bytes:
-    from cuda_init_guard._base import SetupError
-
     try:
         with open(path, "rb") as file:
             data = file.read(min(limit, os.fstat(file.fileno()).st_size or limit) + 1)
     except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise SetupError(f"{path}: the file is larger than the limit of {limit >> 20} MiB")
-    return data
+        fault = error.strerror
+    else:
+        if len(data) <= limit:
+            return data
+        fault = f"the file is larger than the limit of {limit >> 20} MiB"
+    from cuda_init_guard._base import SetupError
+
+    raise SetupError(f"{path}: {fault}")

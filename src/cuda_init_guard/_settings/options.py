@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FORMATS = ("text", "json", "sarif", "github", "html")
+_UNITS = {"": 1, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 class Option:
@@ -73,6 +74,17 @@ def _capabilities(value: object) -> str:
     raise SetupError(f"expected a compute capability such as 8.6, not {value!r}")
 
 
+def _memory(value: object) -> int:
+    import re
+
+    found = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d{1,9})?) *(?:([mgt])(?:i?b)?)?", str(value).strip())
+    # As on a GPU's box and in nvidia-smi, GB stands for GiB. A bare number is in bytes.
+    size = int(float(found[1]) * _UNITS[(found[2] or "").lower()]) if found else 0
+    if not _UNITS["m"] <= size <= _UNITS["t"]:
+        raise SetupError(f"expected a size from 1MiB to 1TiB, such as 24GiB, not {value!r}")
+    return size
+
+
 def _switch(value: object) -> bool:
     return _choice(*ON_WORDS, *filter(None, OFF_WORDS))(value) in ON_WORDS
 
@@ -102,6 +114,9 @@ OPTIONS = {
         _allow, "PATTERN", "accept [RULE:]MODULE[:FUNCTION]; globs; repeatable", "append"
     ),
     "baseline": Option(_path, "FILE", "a file of accepted findings"),
+    "fail-on-unused": Option(
+        _switch, "", "fail for a baseline entry that no longer matches", "store_const"
+    ),
     "shield": Option(_switch, "", "answer early questions without starting CUDA", "store_const"),
     "precise": Option(_switch, "", "on a real driver, find native calls' lines", "store_const"),
     "optional": Option(_modules, "MODULE", "a module that may be missing; repeatable", "append"),
@@ -111,6 +126,7 @@ OPTIONS = {
     "journal": Option(_path, "DIR", "keep each process's records in this folder"),
     "simulate-gpus": Option(_gpu_count, "N", "make the program see N stand-in GPUs"),
     "simulate-capability": Option(_capabilities, "X.Y", "their compute capability (default: 9.0)"),
+    "simulate-memory": Option(_memory, "SIZE", "the memory of each, such as 24GiB"),
 }
 
 

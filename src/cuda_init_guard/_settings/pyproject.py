@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from cuda_init_guard._base import SetupError
@@ -15,7 +16,8 @@ else:
     import tomli as tomllib
 
 
-def read_table(path: str, data: bytes) -> dict[str, Any] | None:
+def read_table(path: str, data: bytes, keys: Sequence[str] = ()) -> dict[str, Any] | None:
+    """With `keys`, no other key is looked at."""
     text = decode(path, data)
     try:
         tools = tomllib.loads(text).get("tool")
@@ -38,4 +40,5 @@ def read_table(path: str, data: bytes) -> dict[str, Any] | None:
         line = f":{text.count(chr(10), 0, found.start()) + 1}" if found else ""
         return f"{path}{line}: [tool.cuda-init-guard] {key}"
 
-    return parse(tables[0], where, os.path.dirname(path))
+    table = {k: v for k, v in tables[0].items() if not keys or k.strip().lower() in keys}
+    return parse(table, where, os.path.dirname(path))

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -51,6 +51,13 @@ def capture(frame: FrameType | None = None) -> Stack:
         frame = frame.f_back
     stack.reverse()
     return stack
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, innermost first."""
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _file(frame: FrameType) -> str:

@@ -50,8 +50,8 @@ def guarded_environment(settings: Settings, run: Run) -> dict[str, str]:
     if settings.gpus:
         from cuda_init_guard._simulate import build
 
-        environment |= build.variables(settings.gpus, environment)
+        environment |= build.variables(settings.gpus, environment, settings.simulate_memory)
     trees = f"{environment.get(platform.TREE_VARIABLE, '')} {run.name}".strip()
     environment[platform.TREE_VARIABLE] = trees
     run.mode = settings.mode
-    return environment | settings.variables(run.make_scratch) | {RUN_VARIABLE: str(run)}
+    return environment | settings.variables() | {RUN_VARIABLE: str(run)}

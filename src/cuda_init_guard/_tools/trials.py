@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from cuda_init_guard._runtimes.driver import DriverProbe
+from cuda_init_guard._process.native import DriverProbe
 
 _SECONDS = 120  # For one trial.
 _LIST = "CUDA_VISIBLE_DEVICES"

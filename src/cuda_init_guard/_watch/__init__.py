@@ -1,141 +1,26 @@
-"""Hooks on Python itself. The one on imports stands here, since every armed start loads it.
+"""Hooks on Python itself, and the one way in which the guard replaces anything.
 
-It reports where each module's code starts and ends, without adding a frame to any import.
-An extra frame would show in tracebacks and shift every `warnings.warn(stacklevel=2)`. So two of
-importlib's helpers are replaced instead: the lock around each `import` statement, which sees
-every loader, and the call that runs a module, which also sees `loader.exec_module(module)`.
+docs/architecture.md lists what is replaced in each mode, and a test holds it to `replaced()`.
+Every armed start loads this file, so it imports nothing that Python has not loaded already.
 """
 
-import _imp
-import sys
-from _thread import get_ident
+import _thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Iterable
+    from typing import Any, TypeAlias
 
-_bootstrap: "Any" = sys.modules["_frozen_importlib"]
-_HELPERS = ("_ModuleLockManager", "_call_with_frames_removed")
-_LATER_HELPERS = ("_HierarchicalLockManager",)  # From Python 3.15 on, for submodules.
-_AWAITED = ("ctypes", "_posixsubprocess")  # Of the standard library, only these are reported.
+    Namespace: TypeAlias = "dict[str, Any] | Members"
 
-
-def _is_watched(name: str) -> bool:
-    package = name.partition(".")[0]
-    return package not in sys.stdlib_module_names and package != "cuda_init_guard"
+# Held while several replacements go on or off together. Nobody waits for the program under it.
+switching: "Any" = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
+_on: "dict[Replacement, None]" = {}
 
 
-class ImportWatch:
-    """Calls `before(name, is_native)` and `after(name, file)`; `file` is empty for no module."""
-
-    def __init__(
-        self, before: "Callable[[str, bool], None]", after: "Callable[[str, str], None]"
-    ) -> None:
-        self._before = before
-        self._after = after
-        self._originals: dict[str, Any] = {}
-        # Thread -> the threads that already ran when its outermost import began.
-        self.under_way: dict[int, set[int]] = {}
-
-    @property
-    def installed(self) -> bool:
-        return bool(self._originals)
-
-    @property
-    def was_undone(self) -> bool:
-        """Whether somebody has put importlib's own helpers back."""
-        return any(getattr(_bootstrap, name) is old for name, old in self._originals.items())
-
-    def install(self) -> bool:
-        if all(hasattr(_bootstrap, name) for name in _HELPERS):
-            names = [name for name in (*_HELPERS, *_LATER_HELPERS) if hasattr(_bootstrap, name)]
-            self._originals = originals = {name: getattr(_bootstrap, name) for name in names}
-            ours: dict[str, Any] = {
-                n: self._lock_manager(originals[n]) for n in names if "Lock" in n
-            }
-            ours["_call_with_frames_removed"] = self._module_runner()
-            vars(_bootstrap).update(ours)
-        return self.installed
-
-    def remove(self) -> None:
-        vars(_bootstrap).update(self._originals)
-        self._originals = {}
-
-    def _lock_manager(self, original: "Any") -> type:
-        watch = self
-
-        class _ModuleLockManager:
-            """Stands in for importlib's class of this name."""
-
-            def __init__(self, name: str) -> None:
-                self._name = name
-                self._lock = original(name)
-                self._watched = _is_watched(name)
-                self._outermost = self._watched and get_ident() not in watch.under_way
-
-            def __enter__(self) -> None:
-                if self._watched:
-                    watch._before(self._name, False)
-                older = set(sys._current_frames()) if self._outermost else None
-                thread = get_ident()
-                # Last, so that no signal handler can raise with the lock taken.
-                self._lock.__enter__()
-                if older is not None:
-                    watch.under_way[thread] = older
-
-            def __exit__(self, *error: object) -> None:
-                self._lock.__exit__(*error)
-                if self._outermost:
-                    watch.under_way.pop(get_ident(), None)
-                if watch.installed and (self._watched or self._name in _AWAITED):
-                    file = namespace_of(sys.modules.get(self._name)).get("__file__")
-                    watch._after(self._name, file if isinstance(file, str) else "")
-
-        return _ModuleLockManager
-
-    def _module_runner(self) -> "Any":
-        entering, leaving = self._entering, self._leaving
-
-        def _call_with_frames_removed(function: "Any", *args: "Any", **kwargs: "Any") -> "Any":
-            module = entering(function, args)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if module:
-                    leaving(*module)
-
-        # The interpreter knows importlib's frames by their file name, and trims them.
-        runner: Any = _call_with_frames_removed
-        file = self._originals["_call_with_frames_removed"].__code__.co_filename
-        code = runner.__code__.replace(co_filename=file)
-        return type(runner)(code, vars(_bootstrap), None, None, runner.__closure__)
-
-    def _entering(self, function: "Any", args: "tuple[Any, ...]") -> tuple[str, str] | None:
-        if function is exec:
-            name, file = args[1].get("__name__"), getattr(args[0], "co_filename", "")
-        elif function is _imp.create_dynamic:
-            name, file = args[0].name, args[0].origin
-        elif function is _imp.exec_dynamic:
-            name, file = (namespace_of(args[0]).get(key) for key in ("__name__", "__file__"))
-        else:
-            return None
-        if not isinstance(name, str) or not _is_watched(name):
-            return None
-        self._before(name, function is not exec)
-        return name, str(file)
-
-    def _leaving(self, name: str, file: str) -> None:
-        if self.installed:
-            self._after(name, file)
-
-
-def native_module_loading(frame: "Any") -> tuple[str, str] | None:
-    """(name, file) of the extension whose own code `frame`, if it is importlib's, is running."""
-    if frame.f_code.co_name != "_call_with_frames_removed":
-        return None
-    module: tuple[str, str] | None = frame.f_locals.get("module")
-    return module
+def replaced() -> list[str]:
+    """The full name of everything that the guard has replaced at this moment."""
+    return sorted({replacement.path for replacement in list(_on)})
 
 
 def namespace_of(module: object) -> "dict[str, Any]":
@@ -144,3 +29,116 @@ def namespace_of(module: object) -> "dict[str, Any]":
         return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
+
+
+class Members:
+    """A class's attributes as a namespace. Putting back an inherited one leaves no copy of it."""
+
+    def __init__(self, owner: type) -> None:
+        self._owner = owner
+
+    def get(self, name: str, skip: int = 0) -> "Any":
+        return next((vars(k)[name] for k in self._owner.__mro__[skip:] if name in vars(k)), None)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if value is self.get(name, skip=1):
+            delattr(self._owner, name)
+        else:
+            setattr(self._owner, name, value)
+
+
+def names_in(owner: object) -> "Namespace":
+    return Members(owner) if isinstance(owner, type) else namespace_of(owner)
+
+
+class Replacement:
+    """Somebody else's attribute, which holds either their object or ours."""
+
+    def __init__(self, path: str, home: "Namespace", name: str, ours: object) -> None:
+        self.path, self.ours = path, ours
+        self._home, self._name = home, name
+        self.original = self.held
+
+    @property
+    def held(self) -> "Any":
+        return self._home.get(self._name)
+
+    @property
+    def on(self) -> bool:
+        return self in _on
+
+    def switch(self, on: bool) -> None:
+        """Leaves alone a name that holds anything else, such as a test's mock."""
+        old, new = (self.original, self.ours) if on else (self.ours, self.original)
+        while type(new) is Hook and not new.handler:  # One beneath this was taken off first.
+            new = new.__wrapped__
+        for namespace, name in self._places():
+            if namespace.get(name) is old:
+                namespace[name] = new
+        if on:
+            _on[self] = None
+        else:
+            _on.pop(self, None)
+
+    def _places(self) -> "Iterable[tuple[Namespace, str]]":
+        return [(self._home, self._name)]
+
+
+def replace(owner: "Any", name: str, ours: object) -> Replacement:
+    """Puts `ours` in a module or a class."""
+    within = f"{owner.__module__}." if isinstance(owner, type) else ""
+    path = f"{within}{namespace_of(owner).get('__name__') or getattr(owner, '__name__', '')}.{name}"
+    replacement = Replacement(path, names_in(owner), name, ours)
+    replacement.switch(True)
+    return replacement
+
+
+def hook(module: "Any", handlers: "dict[str, Callable[..., Any]]") -> list[Replacement]:
+    """Has each built-in call `handler(original, ...)`. Passes over what this platform lacks."""
+    return [
+        replace(module, name, Hook(module, name, handler))
+        for name, handler in handlers.items()
+        if hasattr(module, name)
+    ]
+
+
+def take_off(replacements: list[Replacement]) -> None:
+    """Empties the list. A hook that somebody has wrapped or kept only passes calls on."""
+    while replacements:
+        replacement = replacements.pop()
+        if type(replacement.ours) is Hook:
+            replacement.ours.handler = None
+        replacement.switch(False)
+
+
+class Hook:
+    """Passes for a built-in function: it binds to no class, and pickles by name."""
+
+    def __init__(self, module: "Any", name: str, handler: "Callable[..., Any]") -> None:
+        self.__wrapped__ = getattr(module, name)
+        self.__doc__, self.__module__ = self.__wrapped__.__doc__, module.__name__
+        self._name = name
+        self.handler: Callable[..., Any] | None = handler
+
+    def __call__(self, /, *args: "Any", **kwargs: "Any") -> "Any":
+        if handler := self.handler:
+            return handler(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> "Any":
+        from pkgutil import resolve_name
+
+        return resolve_name, (f"{self.__module__}:{self._name}",)
+
+    # os.supports_fd and its relatives are sets of the originals.
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)

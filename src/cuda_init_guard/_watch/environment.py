@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cuda_init_guard._watch.hooks import Hook, hook_all
+from cuda_init_guard._watch import Replacement, hook, take_off
 
 
 class EnvironmentWatch:
-    """`os.environ` writes through three functions of `os`, so these see everything.
+    """`os.environ` writes through `os.putenv` and `os.unsetenv`, so hooks there see it all.
 
     An audit hook would too, but it can never be removed and slows the whole interpreter.
     """
@@ -22,19 +22,19 @@ class EnvironmentWatch:
         self.values = {name: os.environ.get(name) for name in names}
         self._names = {name.encode(): name for name in self.values}
         self._before, self._after = before, after
-        self._hooks: list[Hook] = []
+        self._hooks: list[Replacement] = []
 
     def install(self) -> None:
+        # From Python 3.15 on, os.environ.clear() has a function of its own.
         handlers = {"putenv": self._write, "unsetenv": self._write, "_clearenv": self._clear}
-        self._hooks = hook_all(os, handlers)
+        self._hooks = hook(os, handlers)
 
     def remove(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        take_off(self._hooks)
 
     def catch_up(self) -> None:
         """Where somebody has replaced a hook, a write may have gone round it."""
-        if not all(hook.in_place for hook in self._hooks):
+        if any(replaced.held is not replaced.ours for replaced in self._hooks):
             self._change({name: os.environ.get(name) for name in self.values}, lambda: None)
 
     def _write(self, original: Any, /, *args: Any, **kwargs: Any) -> None:

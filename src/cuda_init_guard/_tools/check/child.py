@@ -13,9 +13,7 @@ from types import ModuleType
 from cuda_init_guard._audit import records
 from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._model.touch import Touch
-from cuda_init_guard._process import session as sessions
-from cuda_init_guard._process import startup
-from cuda_init_guard._process.session import Session
+from cuda_init_guard._process import Session, install
 from cuda_init_guard._rules import RULES
 from cuda_init_guard._system.frames import capture, is_importing, package_of
 from cuda_init_guard._tools.check import errors, jobs, server
@@ -30,13 +28,11 @@ _THREAD_NOTE = "An import left a thread running. What that thread did later was 
 
 def _arm(job: Job) -> Session:
     """Works without the .pth file too, and overrides a sitecustomize that called install()."""
-    startup.install({"mode": "warn"})
+    session = install({"mode": "warn"})
     # A library that asks its question in a subprocess does no harm to this process.
     for name in GUARD_VARIABLES:
         os.environ.pop(name, None)
-    session = sessions.current
-    assert session
-    session.checked_packages = tuple(job.packages)
+    session.wake().findings.checked_packages = tuple(job.packages)
     sys.path[:], sys.argv[:] = job.path or sys.path, ["-c"]
     sys.modules.update(dict.fromkeys(job.blocked))  # type: ignore[arg-type]  # None: unimportable.
     return session
@@ -95,15 +91,15 @@ def _do(session: Session, job: Job, folder: str) -> Result:
         if job.expect_failure:
             _record_failure(session, os.path.join(folder, jobs.FAILURE), raised)
     if not (error or _threads_end()):
-        guard.logbook.note(_THREAD_NOTE)
+        guard.findings.note(_THREAD_NOTE)
     session.end(concluding=False)
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
     if os.getpid() != pid:  # The import forked, and both sides came back.
         os._exit(0)
-    if session.journal.failure:
-        error, missing = error or f"OSError: {session.journal.failure}", ""
+    if session.audit and session.audit.journal.failure:
+        error, missing = error or f"OSError: {session.audit.journal.failure}", ""
     loaded = [name for name in job.below if all(map(_is_loaded, prefixes(name)))]
     facts = "torch" in sys.modules, _torch_variables() != variables
     return Result(error, missing, loaded, _package_paths(job), *facts)
@@ -126,18 +122,20 @@ def _package_paths(job: Job) -> dict[str, list[str]]:
 
 def _record_failure(session: Session, folder: str, error: BaseException) -> None:
     touch = Touch("import", (), errors.stack_of(error), {})
-    cause, ledger = errors.describe(errors.causes(error)[-1]), session.wake().recorder.ledger
+    cause, findings = errors.describe(errors.causes(error)[-1]), session.wake().findings
     journal = Writer(session.run, folder)
     found = (i for rule in RULES.values() for i in rule.failed_without_devices(touch, cause))
     for number, incident in enumerate(found):
-        journal.append(finding=records.encode(ledger.build(incident)), id=number)
+        journal.append(finding=records.encode(findings.build(incident)), id=number)
     journal.end()
 
 
 def _leave_journal(session: Session) -> None:
     """A copy adds nothing to the journal of its original, and takes nothing from it."""
     session.settings, session.run.folder = session.settings.changed(journal=None, mode=None), ""
-    session.forked(0)
+    assert session.audit
+    session.audit.journal = Writer(session.run)
+    session.resume()
 
 
 def _main(folder: str) -> None:

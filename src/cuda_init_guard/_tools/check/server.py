@@ -6,7 +6,7 @@ import os
 import sys
 from contextlib import suppress
 
-from cuda_init_guard._process.session import Session
+from cuda_init_guard._process import Session
 from cuda_init_guard._system import copies, platform
 from cuda_init_guard._system.machine import machine_gpus
 from cuda_init_guard._tools.check.jobs import OUTPUT, PID, REQUESTS, send

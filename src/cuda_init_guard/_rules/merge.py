@@ -12,35 +12,35 @@ _Line = tuple[str, str, int, str]  # Rule, module, line number and source.
 
 
 class _Sightings:
-    """All that was seen of one line. The sighting that says the most speaks for it."""
+    """All that was seen of one line. The most telling sighting is the one that is shown."""
 
-    def __init__(self, speaker: Finding) -> None:
-        self.speaker = speaker
+    def __init__(self, shown: Finding) -> None:
+        self.shown = shown
         self.processes: set[Process] = set()
-        self.effects = speaker.effects
+        self.effects = shown.effects
         # Accepted in the process or not -> the lines by which such sightings came.
         self.entries: dict[bool, dict[tuple[str, int], Site]] = {True: {}, False: {}}
         self.count = 0
         self.first = False
 
     def add(self, finding: Finding, count: int) -> None:
-        if finding is not self.speaker and _rank(finding) < _rank(self.speaker):
-            self.speaker = finding
+        if finding is not self.shown and _priority(finding) < _priority(self.shown):
+            self.shown = finding
         if finding.effects != self.effects:
             self.effects = combined(self.effects, finding.effects)
         for site in finding.entries:
-            ways, place = self.entries[finding.accepted_by in IN_PROCESS], (site.path, site.line)
-            if place not in ways or site.file < ways[place].file:
-                ways[place] = site
+            known, place = self.entries[finding.accepted_by in IN_PROCESS], (site.path, site.line)
+            if place not in known or site.file < known[place].file:
+                known[place] = site
         self.count += count
         self.first |= finding.first
 
     def finding(self) -> Finding:
         processes = sorted(self.processes, key=lambda process: (process.host, process.pid))
         totals = {"count": self.count, "first": self.first, "effects": self.effects}
-        ways = self.entries[self.speaker.accepted_by in IN_PROCESS]
-        entries = [site for _, site in sorted(ways.items())]
-        return replace(self.speaker, processes=processes, entries=entries, **totals)  # type: ignore[arg-type]
+        known = self.entries[self.shown.accepted_by in IN_PROCESS]
+        entries = [site for _, site in sorted(known.items())]
+        return replace(self.shown, processes=processes, entries=entries, **totals)  # type: ignore[arg-type]
 
 
 class Merger:
@@ -80,8 +80,8 @@ class Merger:
         return numbers
 
 
-def _rank(finding: Finding) -> tuple[object, ...]:
-    """The lowest speaks. An accepted sighting never hides another, and no tie is left to order."""
+def _priority(finding: Finding) -> tuple[object, ...]:
+    """The sighting with the lowest value is shown. An accepted one never hides another."""
     sites = finding.culprit, finding.entry, finding.trigger, finding.use
     return (
         finding.accepted_by in IN_PROCESS,
@@ -95,9 +95,9 @@ def _rank(finding: Finding) -> tuple[object, ...]:
 
 
 def _fingerprint(findings: list[Finding]) -> None:
-    twins: Counter[tuple[str, ...]] = Counter()
+    alike: Counter[tuple[str, ...]] = Counter()
     for finding in sorted(findings, key=lambda f: (f.culprit.path, f.culprit.line, f.culprit.file)):
         identity = finding.rule, finding.culprit.owner, finding.culprit.function, finding.call
-        twins[identity] += 1
-        text = ascii((*identity, twins[identity]))
+        alike[identity] += 1
+        text = ascii((*identity, alike[identity]))
         finding.fingerprint = hashlib.sha256(text.encode()).hexdigest()[:16]
