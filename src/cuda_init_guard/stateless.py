@@ -8,6 +8,7 @@ They know NVIDIA's GPUs only.
 import os as _os
 
 from cuda_init_guard._system import gpus as _gpus
+from cuda_init_guard._system import machine as _machine
 
 __all__ = ["device_capability", "device_count", "device_name", "is_available"]
 
@@ -52,7 +53,9 @@ def _visible_gpus(*, ordered: bool) -> list[_gpus.Gpu]:
         mixed = len({gpu[:2] for gpu in gpus}) > 1 and not (by_bus or by_uuid)
         mig = "MIG-" in (listed or "") or any(gpu.mig for gpu in gpus)
         if not mig and not (ordered and mixed):
-            return [gpus[index] for index in _gpus.listed_gpus(listed, [gpu.uuid for gpu in gpus])]
+            return [
+                gpus[index] for index in _machine.listed_gpus(listed, [gpu.uuid for gpu in gpus])
+            ]
     except _gpus.UnavailableError:
         pass  # The driver may work all the same, as on Jetson, which has no NVML.
     try:

@@ -1,37 +1,15 @@
-"""Runs an import, then lets a forked child take one GPU. Prints that, and the constants.
+"""Runs an import, writes its constants, and says whether a forked child can then take one GPU.
 
-Arguments: the code, then the packages whose constants matter.
+Arguments: the code, and the file for the constants.
 """
 
-import json
 import os
 import sys
 
-code, *packages = sys.argv[1:]
-exec(code)
+from cuda_init_guard._tools import trials
+from cuda_init_guard._tools.check import constants
 
-import torch  # noqa: E402
-
-
-def is_constant(value):
-    if type(value) in (tuple, list):
-        return all(map(is_constant, value))
-    return type(value) in (bool, int, float, str, type(None), torch.dtype, torch.device)
-
-
-constants = {
-    f"{name}.{key}": repr(value)
-    for name, module in list(sys.modules.items())
-    if name.partition(".")[0] in packages
-    for key, value in list(vars(module).items())
-    if not key.startswith("__") and is_constant(value)
-}
-if (pid := os.fork()) == 0:
-    status = 1
-    try:
-        os.environ["CUDA_VISIBLE_DEVICES"] = "1"
-        torch.cuda.init()
-        status = torch.cuda.device_count() != 1
-    finally:
-        os._exit(status)
-print(json.dumps({"child_works": os.waitpid(pid, 0)[1] == 0, "constants": constants}))
+exec(sys.argv[1], {})
+constants.write(sys.argv[2])
+os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+print("child works:", trials.count_in_a_child_with_one_gpu() == 1)

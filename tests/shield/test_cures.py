@@ -7,14 +7,19 @@ import socket
 
 import pytest
 
+from cuda_init_guard._tools.check import constants
 from support import TESTS, load_toml, simulator_variables
 
 SHIELD = {"CUDA_INIT_GUARD": "shield"}
 PROBE = "import torch\nFAST = torch.cuda.is_available()\n"
-HARMFUL = [
-    pytest.param(entry, id=name, marks=[pytest.mark.cuda_build] * entry.get("quick", False))
-    for name, entry in load_toml(TESTS / "corpus.toml").items()
-    if entry.get("errors")
+CORPUS = load_toml(TESTS / "corpus.toml")
+# It chooses its kernels' block sizes from Triton's description of the GPU.
+CORPUS["fla"] = {"environment": "fla", "code": "import fla.ops", "errors": ["fla/utils"]}
+LIBRARIES = [
+    pytest.param(
+        e, id=name, marks=[pytest.mark.cuda_build] * bool(e.get("quick") and "errors" in e)
+    )
+    for name, e in CORPUS.items()
 ]
 
 
@@ -24,16 +29,26 @@ def _machine(project):
 
 
 @pytest.mark.corpus
-@pytest.mark.parametrize("entry", HARMFUL)
-def test_a_harmful_import(project, loopback_only, entry):
-    packages = {place.partition("/")[0] for place in entry["errors"]}
-    program = TESTS / "programs/shield_import.py", entry["code"], *packages
+@pytest.mark.parametrize("entry", LIBRARIES)
+def test_an_import_is_cured_and_keeps_its_constants(project, loopback_only, entry):
+    project.variables |= {"PYTHONHASHSEED": "0", "TRITON_CACHE_DIR": str(project.folder / "cache")}
+    program = TESTS / "programs/shield_import.py", entry["code"], "constants.json"
     command = *loopback_only, project.use(entry["environment"]).interpreter, *program
-    plain, shielded = project.call(*command), project.call(*command, env=SHIELD)
-    before, after = (json.loads(result.out.splitlines()[-1]) for result in (plain, shielded))
-    assert (before["child_works"], after["child_works"]) == (False, True)
-    assert after["constants"] == before["constants"] != {}
+
+    def run(variables):
+        return project.call(*command, env=variables), json.loads(project.read("constants.json"))
+
+    (plain, before), (shielded, after) = run({}), run(SHIELD)
+    assert f"child works: {'errors' not in entry}" in plain.out
+    assert "child works: True" in shielded.out
     assert "cuda-init-guard" not in shielded.err
+    compared, changed = constants.compare([before], after)
+    if changed:
+        compared, changed = constants.compare([before, run({})[1]], after)
+    assert changed == set()
+    packages = {place.partition("/")[0] for place in entry.get("errors", ())}
+    assert compared
+    assert packages <= {name.partition(".")[0] for name in compared}
 
 
 @pytest.mark.corpus

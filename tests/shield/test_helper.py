@@ -8,7 +8,6 @@ from support import TESTS, simulator_variables
 
 PRELUDE = """
 import ctypes, os, signal, sys, threading, time
-from cuda_init_guard._shield import UnansweredError, visible_gpus
 from cuda_init_guard._system import gpus
 
 helpers = []
@@ -16,8 +15,8 @@ sys.addaudithook(lambda event, args: event == "os.posix_spawn" and helpers.appen
 
 def majors():
     try:
-        return [gpu.capability[0] for gpu in visible_gpus()]
-    except UnansweredError as error:
+        return [gpu.capability[0] for gpu in gpus.visible_gpus()]
+    except gpus.UnavailableError as error:
         return str(error)
 
 def leftovers():
@@ -81,6 +80,21 @@ def test_a_fork_in_the_middle_of_a_question_blocks_neither_side(project):
     os.close(reading), os.close(writing)
     """
     assert output(project, code) == ["[9, 8]"] * 2
+
+
+def test_it_ends_by_itself_and_the_program_may_collect_it_first(project):
+    code = """
+    ends = []
+    def collect(*_):
+        ends.append(os.wait()[1])
+    def wait_for_the_handler(frame, event, _):  # Before the guard's own waitpid.
+        while event == "call" and frame.f_code.co_name == "_ends" and not ends:
+            time.sleep(0.01)
+    signal.signal(signal.SIGCHLD, collect)
+    sys.setprofile(wait_for_the_handler)
+    print(majors(), ends)
+    """
+    assert output(project, code) == ["[9, 8] [0]"]
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_wrong_row_fails_and_the_text_says_which(project):
     row = '"torch.cuda.is_available", '
     for file, old, new in [
         ("_runtimes/torch_calls.py", f"{row}DRIVER", f"{row}COUNT"),
-        ("_system/gpus.py", '"multi_processor_count": 16', '"multi_processor_count": 10'),
+        ("_system/gpus_helper.py", '"multi_processor_count": 16', '"multi_processor_count": 10'),
     ]:
         text = (copy / file).read_text()
         assert old in text
@@ -121,7 +121,7 @@ raise SystemExit(main(["doctor", "--self-test", "--simulate-gpus", "1"]))
     assert result.status == 1
     assert "torch 2.3.0+cu121, driver 5" in said
     assert "problem effects table: 1 of 2 trials agree torch.cuda.is_available() the guard:" in said
-    assert "ok driver probe: 3 of 3 trials agree problem shield's answers: 2 of 4" in said
+    assert "ok driver probe: 4 of 4 trials agree problem shield's answers: 2 of 4" in said
     assert "These GPUs were simulated" in said
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from cuda_init_guard._system.gpus import listed_gpus
+from cuda_init_guard._system.machine import listed_gpus
 from support import TESTS, simulator_variables, with_one_gpu_nvml
 
 ASK = """

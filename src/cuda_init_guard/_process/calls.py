@@ -112,7 +112,7 @@ class Libraries:
         if not self.shield and self.watched and self._judge.shields:
             from cuda_init_guard._process.shielding import Shielding
 
-            self.shield = self.shield or Shielding(self._judge.findings)
+            self.shield = self.shield or Shielding(self._judge)
 
     def switch(self, *, learning: bool) -> None:
         """Leaves on only the wrappers that can find something, or answer."""
@@ -121,7 +121,7 @@ class Libraries:
         self._watching = watching = running and (answering or judge.needs_calls)
         self._learning = learning
         if shield and not answering:
-            shield.forget()
+            shield.stop_answering()
 
         def wanted(call: Call) -> bool:
             if call.chooses_gpu or call.refuses_fork:
@@ -162,10 +162,10 @@ class Libraries:
         if not touch or (call.shield_only and not touch.covered):
             return function(*args, **kwargs)
         if touch.covered and self.shield:
-            answer = self._safely(self.shield.answer, touch, call, function, args, kwargs)
-            if answer:
+            give = self._safely(self.shield.answer, touch, call, function, args, kwargs)
+            if give:
                 self._safely(judge.answered, touch)
-                return answer.give()
+                return give()
         harms = self._safely(judge.touched, touch) or []
         try:
             result = judge.as_one_touch(function, args, kwargs)

@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from cuda_init_guard._model.touch import COUNT, DRIVER, INIT, SHIELDING, Touch
-from cuda_init_guard._process.findings import Findings
+from cuda_init_guard._model.touch import COUNT, DRIVER, INIT, SHIELDING, Effects, Touch
+from cuda_init_guard._process.judge import Judge
 from cuda_init_guard._runtimes import Call
 from cuda_init_guard._shield import (
     AnsweredError,
     UnansweredError,
     answer,
+    owed,
     sees_gpus,
     ways_to_forget,
 )
+from cuda_init_guard._shield.replay import is_replaced
 from cuda_init_guard._system.frames import Frame, capture, culprit_index, package_of
 from cuda_init_guard._system.interruptions import pass_on_interruption
 from cuda_init_guard._system.machine import hides_every_gpu, machine_gpus
@@ -40,49 +43,59 @@ _QUESTIONS = {
 CALLS = tuple(Call(path, effects, shield_only=True) for path, effects in _QUESTIONS.items())
 
 
-class Answer:
-    """What torch would have returned, or raised."""
-
-    def __init__(self, result: object = None, error: BaseException | None = None) -> None:
-        self._result, self._error = result, error
-
-    def give(self) -> object:
-        if self._error:
-            raise self._error
-        return self._result
-
-
 class Shielding:
     """Answers questions, and remembers what a change of the device list would make untrue."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, judge: Judge) -> None:
         self.calls = CALLS
-        self._warn = findings.warn
+        self._judge = judge
         self._told_no_gpu: dict[str, Frame] = {}  # The first such line of each package.
         self._forgetters: set[Callable[[], object]] = set()
+        owed.reporter = self._make_owed_start
 
     def answer(
         self, touch: Touch, call: Call, function: Any, args: Any, kwargs: Any
-    ) -> Answer | None:
-        """torch's own answer for the current device list, with nothing started or cached.
+    ) -> Callable[[], object] | None:
+        """What gives torch's own answer for the current device list, and starts nothing.
 
         None where the real call has to go through; `touch` then says why.
         """
+        give: Callable[[], object]
         try:
             if call.path not in _QUESTIONS:
                 raise UnansweredError("it needs CUDA in this process")
-            given = Answer(result := answer(call.path, function, args, kwargs))
+            if is_replaced(function):  # If it goes on to call torch, that is a touch of its own.
+                give = partial(function, *args, **kwargs)
+            else:
+                result = answer(call.path, function, args, kwargs)
+                self._remember(found_gpu=bool(result))
+                give = lambda: result  # noqa: E731
         except AnsweredError as answered:
             pass_on_interruption(answered.error)
-            given, result = Answer(error=answered.error), None
+            self._remember(found_gpu=False)
+            give = answered.give
         except Exception as error:
             pass_on_interruption(error)
             expected = isinstance(error, UnansweredError)
             touch.unshielded = str(error) if expected else f"the shield failed: {error!r}"
             return None
-        self._remember(found_gpu=bool(result))
         touch.accepted = SHIELDING
-        return given
+        return give
+
+    def _make_owed_start(self, call: str, effects: Effects, reason: str, start: Any) -> None:
+        """It is a touch of the line that needs it, and a finding if that line is early."""
+        judge = self._judge
+
+        def record() -> Touch:
+            touch = judge.new_touch(call, effects, capture())
+            touch.unshielded = reason if touch.covered else ""
+            judge.touched(touch)
+            return touch
+
+        touch = None if judge.is_busy() else judge.safely(record)
+        judge.as_one_touch(start, (), {})
+        if touch:
+            judge.safely(partial(judge.returned, touch, None, driver_works=True))
 
     def _remember(self, *, found_gpu: bool) -> None:
         stack = capture()
@@ -98,6 +111,11 @@ class Shielding:
         for forget in list(forgetters):
             forget()
 
+    def stop_answering(self) -> None:
+        self.forget()
+        for effects in (DRIVER, INIT):
+            owed.is_owed(effects)  # This takes off the hooks of a start that has been made.
+
     def list_changed(self, variables: Mapping[str, str | None]) -> None:
         self.forget()
         if hides_every_gpu(listed := variables.get(_LIST)):
@@ -105,7 +123,7 @@ class Shielding:
         now = "has been unset" if listed is None else f"is now {listed!r}"
         told, self._told_no_gpu = self._told_no_gpu, {}
         for frame in list(told.values()):
-            self._warn(
+            self._judge.findings.warn(
                 f"{frame.file}:{frame.line} was told that there is no GPU while {_LIST} was empty, "
                 f"and it {now}. CUDA will work, but that code may have chosen its CPU path: "
                 "run it after the list is set."

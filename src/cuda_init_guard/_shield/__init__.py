@@ -1,16 +1,16 @@
 """Answers that start nothing: torch's own Python, run over what a helper process has seen."""
 
-import ctypes
 import mmap
 import os
 import re
 import sys
-from _thread import RLock
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from cuda_init_guard._runtimes import CUDA_VARIABLES, globals_of, parse_version
+from cuda_init_guard._model.touch import INIT
+from cuda_init_guard._runtimes import globals_of, parse_version
+from cuda_init_guard._shield import owed
 from cuda_init_guard._shield.replay import Replay
 from cuda_init_guard._system.frames import TORCH, Stack, origin
 from cuda_init_guard._system.gpus import (
@@ -18,8 +18,8 @@ from cuda_init_guard._system.gpus import (
     Gpu,
     MissingError,
     UnavailableError,
-    driver_gpus,
     find_driver,
+    visible_gpus,
 )
 from cuda_init_guard._system.machine import machine_gpus
 
@@ -35,11 +35,6 @@ _SHOWN = ("major", "minor", "total_memory", "multi_processor_count", "uuid")
 _SHOWN_LATER = ("pci_bus_id", "pci_device_id", "pci_domain_id", "L2_cache_size")
 _IN_MEGABYTES = ("total_memory", "L2_cache_size")
 
-# The values of CUDA_VARIABLES -> the GPUs, or why they are not known.
-_replies: dict[tuple[bytes | None, ...], list[Gpu] | str] = {}
-# By process, since a fork may copy a lock that is held. A signal handler or a greenlet may ask
-# while its own thread holds one.
-_locks: dict[int, RLock] = {}
 _described: dict[str, "Properties"] = {}  # By UUID.
 
 
@@ -53,6 +48,9 @@ class AnsweredError(Exception):
     def __init__(self, error: Exception) -> None:
         super().__init__(error)
         self.error = error
+
+    def give(self) -> NoReturn:
+        raise self.error
 
 
 def sees_gpus() -> bool:
@@ -70,14 +68,15 @@ def answer(path: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[str,
     if globals_of("torch.version").get("hip"):
         raise UnansweredError("the shield knows no AMD GPU")
     replay = _Cuda().replay if sees_gpus() else Replay({})
+    copy: Any = replay.view(function)
     if path.startswith("torch._C."):
-        copy: Any = replay.stand_ins.get(path, function)
-    elif (copy := replay.view(function)) is function:
-        raise UnansweredError("other code has replaced torch's function")
+        copy = replay.stand_ins.get(path, function)
     try:
         return copy(*args, **kwargs)
     except UnansweredError:
         raise
+    except UnavailableError as error:
+        raise UnansweredError(str(error)) from None
     except Exception as error:
         raise AnsweredError(error) from None
 
@@ -96,28 +95,6 @@ def _forget_dynamos_gpus() -> None:
     globals_of(_DYNAMO).get("caching_worker_device_properties", {}).pop("cuda", None)
 
 
-def visible_gpus() -> list[Gpu]:
-    """What the driver would show this process now. It is asked once for each device list."""
-    getenv = ctypes.PyDLL(None).getenv  # As the driver reads it: C code goes round os.environ.
-    getenv.restype = ctypes.c_char_p
-    listed = tuple(getenv(name.encode()) for name in CUDA_VARIABLES)
-    if listed[0] == b"":
-        return []
-    with _locks.setdefault(os.getpid(), RLock()):
-        if listed not in _replies:
-            # Another thread may change the list meanwhile, so the helper is given this one.
-            environment = {k: v for k, v in os.environ.copy().items() if k not in CUDA_VARIABLES}
-            pairs = zip(CUDA_VARIABLES, listed, strict=True)
-            environment |= {name: os.fsdecode(value) for name, value in pairs if value is not None}
-            try:
-                _replies.setdefault(listed, driver_gpus(environment))
-            except UnavailableError as error:
-                _replies.setdefault(listed, str(error))
-    if isinstance(reply := _replies[listed], str):
-        raise UnansweredError(reply)
-    return reply
-
-
 def _driver() -> Driver | None:
     if not sys.platform.startswith("linux"):
         raise UnansweredError("the shield asks the driver on Linux only")
@@ -125,8 +102,6 @@ def _driver() -> Driver | None:
         return find_driver()
     except MissingError:
         return None
-    except UnavailableError as error:
-        raise UnansweredError(str(error)) from None
 
 
 class _Cuda:
@@ -149,6 +124,8 @@ class _Cuda:
         if self._build.get("cuda"):
             stand_ins["torch._C._get_accelerator"] = self._usable_accelerator
         self.replay = Replay(stand_ins)
+        if owed.is_owed(INIT):
+            self._seem_initialized()
 
     def _gpus(self) -> list[Gpu]:
         if (in_bad_fork := self._native.get("_cuda_isInBadFork")) and in_bad_fork():
@@ -157,7 +134,10 @@ class _Cuda:
             return []
         if driver.cuda_major < (parse_version(self._build.get("cuda") or "") or (0, 0))[0]:
             raise UnansweredError("the driver is too old for this build of torch")
-        return visible_gpus()
+        gpus = visible_gpus()
+        if gpus and (reason := owed.owe_driver()):
+            raise UnansweredError(reason)
+        return gpus
 
     def _count(self) -> int:
         return len(self._gpus())
@@ -165,7 +145,12 @@ class _Cuda:
     def _initialize(self) -> None:
         if not self._gpus():
             raise RuntimeError(_NO_GPU if _driver() else _NO_DRIVER)
-        self.replay.globals_of("torch.cuda")["_initialized"] = True  # Counting now skips NVML.
+        owed.owe_torch()
+        self._seem_initialized()
+
+    def _seem_initialized(self) -> None:
+        """Counting now skips NVML, which counts otherwise than the driver under MIG."""
+        self.replay.globals_of("torch.cuda")["_initialized"] = True
 
     def _current_device(self) -> int:
         self._initialize()
@@ -246,8 +231,18 @@ class Properties:
         """It has the attributes of `real`, torch's class, which a CPU-only build lacks."""
         self._index, self._real = index, real
         names = {"name": gpu.name, "gcnArchName": gpu.name, "uuid": _Uuid(gpu.uuid[4:])}
-        fields = names | dict(gpu.properties)
+        fields = names | dict(gpu.properties) | {"xcc_count": None}  # Only AMD's GPUs have those.
         vars(self).update({k: v for k, v in fields.items() if not real or hasattr(real, k)})
+
+    def __getattr__(self, name: str) -> Any:
+        """A property that a later torch has added comes from torch's own object."""
+        if not name.startswith("_") and hasattr(self._real, name):
+            owed.initialize(f"get_device_properties().{name}")
+            cuda = globals_of("torch.cuda")
+            for own in map(cuda["get_device_properties"], range(cuda["device_count"]())):
+                if type(own) is self._real and self == own:
+                    return getattr(own, name)
+        raise AttributeError(f"'_CudaDeviceProperties' object has no attribute {name!r}")
 
     def __eq__(self, other: Any) -> bool:
         """torch has one object for each GPU, so its own, from after the start, is equal too."""
@@ -257,7 +252,7 @@ class Properties:
             return bool(vars(self)["uuid"] == getattr(other, "uuid", None))
         describe = globals_of("torch.cuda")["_get_device_properties"]
         count = globals_of("torch._C")["_cuda_getDeviceCount"]()
-        return self._index < count and describe(self._index) is other and repr(other) == repr(self)
+        return self._index < count and describe(self._index) is other and other.name == self.name
 
     __hash__ = object.__hash__
 
@@ -266,7 +261,7 @@ class Properties:
         return self._real or Properties  # For isinstance().
 
     def __dir__(self) -> list[str]:
-        return list(vars(self))
+        return dir(self._real) if self._real else list(vars(self))
 
     def __repr__(self) -> str:
         fields = vars(self)

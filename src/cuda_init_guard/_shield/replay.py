@@ -7,11 +7,11 @@ torch is patched, which other threads would see, and what a copy caches is throw
 import builtins
 from collections.abc import Mapping
 from inspect import unwrap
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from cuda_init_guard._runtimes import globals_of
-from cuda_init_guard._system.frames import GUARD_FOLDER
+from cuda_init_guard._system.frames import GUARD_FOLDER, package_of
 
 # The modules that a question passes through. Everything else is used as it is.
 _COPIED = (
@@ -25,6 +25,7 @@ _COPIED = (
     "torch.cuda",
     "torch.cuda._utils",
 )
+_FUNCTIONS = (FunctionType, MethodType)
 
 
 class Replay:
@@ -56,6 +57,15 @@ class Replay:
         return copy
 
 
+def is_replaced(value: Any) -> bool:
+    """Whether this is a test's mock or a library's patch, where torch had put a function."""
+    function = unwrap(value, stop=_is_foreign) if callable(value) else None
+    if function is None or type(function) is BuiltinFunctionType:
+        return False
+    module = function.__globals__.get("__name__") if type(function) in _FUNCTIONS else ""
+    return package_of(str(module)) not in ("torch", "cuda_init_guard")
+
+
 def _is_foreign(wrapper: Any) -> bool:
     """Copies go beneath torch's caches and the guard's wrappers, but not a library's patch."""
     if type(wrapper) is not FunctionType or hasattr(wrapper, "__deprecated__"):
@@ -72,7 +82,8 @@ class _Globals(dict[str, Any]):
         super().__init__(__name__=module, __builtins__=builtins, __warningregistry__=shown)
 
     def __missing__(self, name: str) -> Any:
-        if (path := f"{self._module}.{name}") in self._replay.stand_ins:
+        path = f"{self._module}.{name}"
+        if path in self._replay.stand_ins and not is_replaced(self._real.get(name)):
             return self._replay.stand_ins[path]
         return self._replay.view(self._real[name])
 

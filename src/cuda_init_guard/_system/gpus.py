@@ -1,14 +1,11 @@
-"""Lists GPUs without starting CUDA here: through NVML, or through the driver in a helper process.
-
-The helper runs this file as a script, so it imports nothing from the package.
-"""
+"""Lists GPUs and starts no CUDA here: through NVML, or through the driver in a helper process."""
 
 import ctypes
 import os
-import re
 import select
 import sys
 import time
+from _thread import RLock
 from ast import literal_eval
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,29 +13,12 @@ from typing import Any, NamedTuple
 
 PATIENCE = 60  # Seconds. The driver of a machine with many cold GPUs takes tens of them.
 _TIME_TO_END = 5
-_NO_DEVICE, _SIGKILL = 100, 9
-# torch's name for a property -> its CUdevice_attribute.
-_ATTRIBUTES = {
-    "major": 75,
-    "minor": 76,
-    "multi_processor_count": 16,
-    "max_threads_per_multi_processor": 39,
-    "max_threads_per_block": 1,
-    "warp_size": 10,
-    "regs_per_multiprocessor": 82,
-    "shared_memory_per_block": 8,
-    "shared_memory_per_block_optin": 97,
-    "shared_memory_per_multiprocessor": 81,
-    "L2_cache_size": 38,
-    "clock_rate": 13,
-    "memory_clock_rate": 36,
-    "memory_bus_width": 37,
-    "is_integrated": 18,
-    "is_multi_gpu_board": 84,
-    "pci_bus_id": 33,
-    "pci_device_id": 34,
-    "pci_domain_id": 50,
-}
+_SIGKILL = 9
+_HELPER = os.path.join(os.path.dirname(__file__), "gpus_helper.py")
+_replies: "dict[tuple[object, ...], list[Gpu] | str]" = {}  # The GPUs, or why they are not known.
+# By process, since a fork may copy a lock that is held. A signal handler or a greenlet may ask
+# while its own thread holds one.
+_locks: dict[int, RLock] = {}
 
 
 class Gpu(NamedTuple):
@@ -64,33 +44,6 @@ class UnavailableError(Exception):
 
 class MissingError(UnavailableError):
     """A library is not installed."""
-
-
-def listed_gpus(listed: str | None, uuids: list[str]) -> list[int]:
-    """The GPUs that a device list names. An invalid entry ends it; a repeated one empties it."""
-    if listed is None:
-        return list(range(len(uuids)))
-    by_uuid = listed.startswith("GPU-")
-    keys: list[Any] = []
-    for entry in listed.split(","):
-        number = re.match(r"\s*([+-]?[0-9]{1,100})", entry)
-        key = entry if by_uuid else int(number[1]) if number else -1
-        if key in keys:
-            return []
-        if not entry.startswith("GPU-") if by_uuid else int(key) < 0:
-            break
-        keys.append(key)
-    chosen: list[int] = []
-    for key in keys:
-        found = [
-            i for i, uuid in enumerate(uuids) if (uuid.startswith(key) if by_uuid else i == key)
-        ]
-        if len(found) != 1:
-            break
-        if found[0] in chosen:
-            return []
-        chosen += found
-    return chosen
 
 
 def _load(*names: str) -> ctypes.CDLL:
@@ -158,11 +111,36 @@ def find_driver() -> Driver:
     return Driver(os.fsdecode(info[0] or b""), version.value // 1000)
 
 
-def driver_gpus(environment: Mapping[str, str] = os.environ) -> list[Gpu]:
-    """The GPUs that the driver shows under `environment`. It starts in the helper, not here."""
+def visible_gpus(tritons_file: str = "") -> list[Gpu]:
+    """What the driver would show this process now. It is asked once for each device list."""
+    getenv = ctypes.PyDLL(None).getenv  # As the driver reads it: C code goes round os.environ.
+    getenv.restype = ctypes.c_char_p
+    listed = {name: getenv(name.encode()) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")}
+    if listed["CUDA_VISIBLE_DEVICES"] == b"":
+        return []
+    with _locks.setdefault(os.getpid(), RLock()):
+        if (key := (*listed.values(), tritons_file)) not in _replies:
+            # Another thread may change the list meanwhile, so the helper is given this one.
+            merged = os.environ.copy() | listed
+            environment = {name: os.fsdecode(v) for name, v in merged.items() if v is not None}
+            try:
+                _replies.setdefault(key, driver_gpus(environment, tritons_file))
+            except UnavailableError as error:
+                _replies.setdefault(key, str(error))
+    if isinstance(reply := _replies[key], str):
+        raise UnavailableError(reply)
+    return reply
+
+
+def driver_gpus(environment: Mapping[str, str] = os.environ, tritons_file: str = "") -> list[Gpu]:
+    """The GPUs that the driver shows under `environment`. It starts in the helper, not here.
+
+    With the file of Triton's compiled module, their `properties` are the ones that it gives.
+    """
 
     # -S keeps the guard out of the helper.
-    command = [sys.executable, "-I", "-S", __file__, find_driver().file, str(2 * PATIENCE)]
+    command = [sys.executable, "-I", "-S", _HELPER, find_driver().file, tritons_file]
+    command.append(str(2 * PATIENCE))
     # In uWSGI or a frozen application, the executable is the program itself.
     if not os.path.basename(sys.executable or "").lower().startswith("python"):
         raise UnavailableError(f"there is no Python to run the helper: {sys.executable!r} is none")
@@ -233,45 +211,3 @@ def _ask_on_windows(command: list[str], environment: Mapping[str, str]) -> bytes
         return bytes(run(arguments, env=environment, timeout=PATIENCE, **quiet).stdout)  # type: ignore[call-overload]
     except TimeoutExpired:
         raise UnavailableError(f"the helper process gave no answer in {PATIENCE} s") from None
-
-
-def _start_and_describe(library: str) -> list[Gpu]:
-    driver, count = ctypes.CDLL(library), ctypes.c_int()
-    if (status := driver.cuInit(0)) == _NO_DEVICE:
-        return []
-    if status:
-        raise UnavailableError(f"cuInit gave error {status}")
-    _call(driver, "cuDeviceGetCount", ctypes.byref(count))
-    return [_driver_gpu(driver, index) for index in range(count.value)]
-
-
-def _driver_gpu(driver: ctypes.CDLL, index: int) -> Gpu:
-    device, memory = ctypes.c_int(), ctypes.c_size_t()
-    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    _call(driver, "cuDeviceGet", ctypes.byref(device), index)
-    _call(driver, "cuDeviceGetName", name, 256, device)
-    _call(driver, "cuDeviceGetUuid" + "_v2" * hasattr(driver, "cuDeviceGetUuid_v2"), uuid, device)
-    _call(driver, "cuDeviceTotalMem_v2", ctypes.byref(memory), device)
-    found = {"total_memory": memory.value}
-    for field, attribute in _ATTRIBUTES.items():
-        value = ctypes.c_int()  # It stays 0 where the driver does not know the attribute.
-        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
-        found[field] = value.value
-    digits = re.sub(r"(.{8})(....)(....)(....)", r"\1-\2-\3-\4-", uuid.raw.hex(), count=1)
-    return Gpu(_text(name), (found["major"], found["minor"]), f"GPU-{digits}", False, found)
-
-
-def _be_the_helper(library: str, seconds: str, descriptor: str) -> None:
-    if sys.platform != "win32":
-        ctypes.CDLL(None).alarm(int(seconds))  # Ends it even if the program is killed meanwhile.
-    try:
-        reply: object = [tuple(gpu) for gpu in _start_and_describe(library)]
-    except (OSError, UnavailableError) as error:
-        reply = str(error)
-    with open(int(descriptor), "wb") as pipe:
-        pipe.write(f"{reply!a}\n".encode())
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _be_the_helper(*sys.argv[1:])

@@ -17,7 +17,7 @@ from cuda_init_guard._runtimes import parse_version
 from cuda_init_guard._runtimes.torch_calls import OLDEST, STOPS_CACHING
 from cuda_init_guard._settings import MAX_GPUS, Settings
 from cuda_init_guard._system import gpus
-from cuda_init_guard._system.machine import GPUS_VARIABLE, machine_gpus
+from cuda_init_guard._system.machine import GPUS_VARIABLE, listed_gpus, machine_gpus
 from cuda_init_guard._tools import launch
 
 _TIMEOUT = 180
@@ -179,7 +179,7 @@ def _driver(nvml: Any, driver: Any) -> Check:
         fix = "Take any toolkit `stubs` folder off LD_LIBRARY_PATH. In a container, add `compute` "
         return _problem(name, detail, f"{fix}to NVIDIA_DRIVER_CAPABILITIES.")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    expected = len(gpus.listed_gpus(listed, [gpu.uuid for gpu in nvml]))
+    expected = len(listed_gpus(listed, [gpu.uuid for gpu in nvml]))
     if "MIG-" in (listed or "") or any(gpu.mig for gpu in nvml):
         return _mig(name, len(nvml) if "MIG-" in (listed or "") else expected, len(driver))
     if expected != len(driver):
@@ -212,7 +212,7 @@ def _device_list(known: list[gpus.Gpu]) -> Check:
     entries = listed.removesuffix(",").split(",")
     # With no GPUs to compare with, only the list's form can be checked.
     imagined = list(dict.fromkeys(entries)) if listed.startswith("GPU-") else [""] * MAX_GPUS
-    usable = len(gpus.listed_gpus(listed, [gpu.uuid for gpu in known] or imagined))
+    usable = len(listed_gpus(listed, [gpu.uuid for gpu in known] or imagined))
     if usable < len(entries) and not listed.startswith("MIG-"):
         repeats = not usable and len(set(entries)) < len(entries)
         fault = "repeats an entry" if repeats else f"has the invalid entry {entries[usable]!r}"

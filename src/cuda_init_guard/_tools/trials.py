@@ -101,6 +101,7 @@ WITH_A_GPU = [
 PROBED = {
     "ctypes.CDLL('libcuda.so.1')": [False, []],
     "torch.cuda.is_available()": [True, []],
+    f"os.environ[{_LIST!r}] = ''; torch.cuda.is_available()": [True, []],
     "torch.empty(1, device='cuda')": [True, [0]],
 }
 QUESTIONS = [

@@ -1,6 +1,8 @@
 """`--suggest`: imports again under each candidate remedy, and says what happened."""
 
+import os
 import shlex
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -13,11 +15,28 @@ from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.early import when_in_words
 from cuda_init_guard._settings import SWITCH, Settings, variable
 from cuda_init_guard._system.frames import LIBRARY, package_of
+from cuda_init_guard._tools.check import constants
 from cuda_init_guard._tools.check.evidence import read, read_journals
-from cuda_init_guard._tools.check.jobs import Outcome
+from cuda_init_guard._tools.check.jobs import Job, Outcome, receive
 from cuda_init_guard._tools.check.runner import Runner
 
 _LASTING = {CACHES_COUNT, POISONS_FORK, STARTS_DRIVER}
+_USE_SHIELD, _SHIELD = f"run with {SWITCH}=shield", {variable("shield"): "1"}
+# A module that fails after the others still leaves constants. The trial has judged each alone.
+_IMPORT_ALL = """
+for _module in {}:
+    try:
+        __import__(_module)
+    except Exception:
+        pass
+"""
+_WRITE_CONSTANTS = """
+try:
+    exec(compile({code!r}, "<string>", "exec"))
+except SystemExit:
+    pass
+__import__("importlib").import_module({module!r}).write({path!r})
+"""
 _NVML_CHECK = ("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Package -> a variable that makes it skip its import-time question.
 _OPT_OUTS = {
@@ -53,7 +72,7 @@ def _candidates(
         _OPT_OUTS[name] for name in _OPT_OUTS if name in (package_of(s.module) for s in sites)
     ]
     if not shielded:
-        yield f"run with {SWITCH}=shield", {"variables": {variable("shield"): "1"}}
+        yield _USE_SHIELD, {"variables": _SHIELD}
     for name, value in (_NVML_CHECK, *opt_outs):
         yield f"set {name}={value}", {"variables": {name: value}}
     # A culprit may be needed by a package that is itself optional, so every hop is a candidate.
@@ -87,8 +106,40 @@ def suggest(
             report.remedies.append(Remedy(action, "breaks", None))
         else:
             result = "fixes" if not left else "helps" if _harms(trials) < harms else "no-effect"
-            report.remedies.append(Remedy(action, result, left))
+            remedy = Remedy(action, result, left)
+            if action == _USE_SHIELD and result != "no-effect":
+                remedy = _proved(remedy, runner, [outcome.job for outcome in troubled])
+            report.remedies.append(remedy)
     report.reproducer = _reproducer(troubled[0], report, settings)
+
+
+def _proved(remedy: Remedy, runner: Runner, jobs: Sequence[Job]) -> Remedy:
+    """The shield is a remedy only if the imports end with the constants that they have without."""
+    modules = [job.module for job in jobs if job.module]
+    programs = [job.code for job in jobs if not job.module]
+    compared: set[str] = set()
+    changed: set[str] = set()
+    for code in programs + [_IMPORT_ALL.format(modules)] * bool(modules):
+        job = jobs[0]._replace(module="", code=code)
+        runs = [_constants(runner, job, {}), _constants(runner, job, _SHIELD)]
+        if all(runs) and constants.compare(runs[:1], runs[1])[1]:
+            # Last, so that a clock which moved before the shielded import has moved here too.
+            runs.append(_constants(runner, job, {}))
+        if not all(runs):
+            return Remedy(remedy.action, "breaks", None)
+        names, different = constants.compare(runs[::2], runs[1])
+        compared, changed = compared | names, changed | different
+    result = "changes" if changed else remedy.result
+    return remedy._replace(result=result, compared=len(compared), changed=tuple(sorted(changed)))
+
+
+def _constants(runner: Runner, job: Job, variables: dict[str, str]) -> constants.Constants:
+    """Empty if the import did not end."""
+    folder, name = tempfile.mkdtemp(dir=runner.scratch), "constants.json"
+    path = os.path.join(folder, name)
+    code = _WRITE_CONSTANTS.format(code=job.code, module=constants.__name__, path=path)
+    [outcome] = runner.run([job._replace(code=code, variables=variables | {"PYTHONHASHSEED": "0"})])
+    return {} if outcome.failure else receive(folder, name) or {}
 
 
 def _reproducer(outcome: Outcome, report: Report, settings: Settings) -> str:
