@@ -12,8 +12,9 @@ x, gate, head = (torch.randn(16, 64).to(device, torch.bfloat16).requires_grad_()
 weight = torch.rand(64).to(device, torch.bfloat16).requires_grad_()
 targets = torch.randint(16, (16,)).to(device)
 if gpu:
+    # Their backward overwrites their inputs, so they are given copies.
     y = liger.liger_swiglu(gate * 1, liger.liger_rms_norm(x, weight, 1e-6))
-    y = y + liger.liger_geglu(gate * 1, liger.liger_softmax(x))
+    y = y + liger.liger_geglu(gate * 1, liger.liger_softmax(x) * 1)
     loss = liger.liger_fused_linear_cross_entropy(y, head, targets)
 else:
     y = functional.silu(gate) * functional.rms_norm(x, [64], weight, 1e-6)

@@ -38,13 +38,22 @@ def outcome(op, sample, device):
     return result, torch.autograd.grad(total, inputs, allow_unused=True)
 
 
+def is_random(op, sample, expected):
+    """The database seeds each operator that may be random. It is if other seeds matter."""
+    for seed in range(8):
+        torch.manual_seed(seed)
+        with mock.patch("torch.manual_seed") as seeding:
+            if difference(outcome(op, sample, "cpu"), expected):
+                return True
+        if not seeding.called:
+            break
+    return False
+
+
 def verdict(op, sample):
     try:
         expected = outcome(op, sample, "cpu")
-        # The database seeds each random operator, which so shows itself.
-        with mock.patch("torch.manual_seed", return_value=None):
-            again = outcome(op, sample, "cpu")
-        if op.has_nondeterministic_output or difference(again, expected):
+        if op.has_nondeterministic_output or is_random(op, sample, expected):
             return "random"
     except Exception:
         return "no answer"
@@ -64,7 +73,8 @@ def difference(computed, expected):
 
 
 count, seed = map(int, sys.argv[1:])
-chosen = [op for op in op_db if torch.float32 in op.supported_dtypes("cpu")]
+chosen = [op for op in op_db if all(op.supports_dtype(torch.float32, d) for d in ("cpu", "cuda"))]
+chosen = [op for op in chosen if op.name != "tensor_split"]  # Its indices must stay on the CPU.
 chosen = random.Random(seed).sample(chosen, count or len(chosen))
 verdicts = {}
 for op in chosen:

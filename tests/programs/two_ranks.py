@@ -63,6 +63,10 @@ def collectives(rank):
     for request in dist.batch_isend_irecv(list(swap)):
         request.wait()
     assert x.tolist() == [11 - 10 * rank, 12 - 10 * rank]
+    loop = dist.P2POp(dist.irecv, x := blank(), rank), dist.P2POp(dist.isend, mine(), rank)
+    for request in dist.batch_isend_irecv(list(loop)):
+        request.wait()
+    assert x.equal(mine())
     dist.all_gather_object(names := [None, None], f"rank {rank}")
     assert names == ["rank 0", "rank 1"]
     alone = [dist.new_group([each]) for each in (0, 1)][rank]

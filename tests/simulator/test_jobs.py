@@ -14,8 +14,8 @@ HAZARDS = ("early-init", "early-device-count")
 BOTH = pytest.mark.parametrize("environment", ["torch23", "torch214"])
 
 
-def rehearse(project, *arguments):
-    result = project.run(*SIMULATED, command=[*LOOPBACK_ONLY, project.interpreter, *arguments])
+def rehearse(project, *arguments, gpus=SIMULATED):
+    result = project.run(*gpus, command=[*LOOPBACK_ONLY, project.interpreter, *arguments])
     assert "ended with status" not in result.notes
     assert "not supported by cuda-init-guard" not in result.err
     assert result.report["complete"], result.notes
@@ -34,7 +34,9 @@ def test_a_job_gives_the_number_that_it_gives_on_the_cpu(project, job, environme
     command = *LOOPBACK_ONLY, project.use(environment).interpreter, *JOBS[job]
     device, number = outcome(project.call(*command, env={"CUDA_VISIBLE_DEVICES": ""}).out)
     assert device == "cpu"
-    result = rehearse(project, *JOBS[job])
+    # With more, a trainer would multiply its batch size.
+    gpus = ("--simulate-gpus", "1") if job in NEED_TRL else SIMULATED
+    result = rehearse(project, *JOBS[job], gpus=gpus)
     assert outcome(result.out) == (
         "cuda",
         pytest.approx(number, abs=2e-2 if job in NEED_TRL else 1e-4),
@@ -100,3 +102,24 @@ def test_torchs_own_samples_give_the_cpus_results_and_gradients(project, count):
     verdicts = json.loads(project.run(*SIMULATED, command=command).out.splitlines()[0])
     assert len(verdicts.pop("same")) > 4 * (count or 500)
     assert set(verdicts) <= {"random", "no answer", "limit"}
+
+
+@IN_CORPUS
+def test_the_nccl_tests_that_torch_ships(project):
+    # Left out: the profiler, failures on purpose, CPU tensors, one that torch.load refuses,
+    # and one that makes a ProcessGroupNCCL by itself, which is a limit.
+    unwanted = "profil|monitored|timeout|finalized|CPU|pickling|high_priority"
+    wanted = ".*cuda|.*nccl|DistributedDataParallel|ddp_hook|SyncBatch|.*_object"
+    program = TESTS / "programs/torch_suite.py", f"(?!.*({unwanted}))({wanted})"
+    out = rehearse(project.use("torch214"), *TORCHRUN, *program).out
+    outcomes = re.findall(r"(?m)^test_\w+ (.*)", out)
+    assert set(outcomes) == {"passed", "skipped"}
+    assert outcomes.count("passed") > 100
+
+
+@IN_CORPUS
+@pytest.mark.parametrize("script", ["ops", "script", "sync", "ddp_comm_hook"])
+def test_the_gpu_tests_that_accelerate_ships(project, script):
+    module = f"accelerate.test_utils.scripts.test_{script}"
+    result = rehearse(project.use("torch214"), *TORCHRUN, "-m", module)
+    assert len(result.report["cards"]) >= 2

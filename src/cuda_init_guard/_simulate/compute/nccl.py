@@ -68,6 +68,7 @@ class _Group:
         self.backend = group._get_backend(torch.device("cuda"))
         self.rank, self.size = group.rank(), group.size()
         self.devices: list[Any] = []  # Those that it has connected.
+        self.to_itself: dict[str, list[Any]] = {"send": [], "recv_": []}  # Not yet matched.
         self.cpu = _c10d.ProcessGroup(self.rank, self.size)
         self.cpu._register_backend(host.CPU, _c10d.ProcessGroup.BackendType.GLOO, self.backend)
 
@@ -229,6 +230,11 @@ def _point_to_point(name: str, group: Any, device: Any, tensors: Any, peer: int,
     if host.Capture.on(device):
         host.refuse("send and recv in a CUDA graph")
     ours, store = _on_host[group], _c10d._world.pg_map[group][1]
+    if peer == ours.rank:  # gloo has no connection to itself.
+        ours.to_itself[name].append(tensors[0])
+        while all(ours.to_itself.values()):
+            ours.to_itself["recv_"].pop(0).detach().copy_(ours.to_itself["send"].pop(0))
+        return _finished(tensors)
     if device not in ours.devices:
         store.set(f"simulated-gpu/{ours.rank}", " ".join(map(str, _place(device))))
         if store.check([f"simulated-gpu/{peer}"]):

@@ -73,6 +73,7 @@ def _replace_nccl() -> None:
 
         def __init__(self, store: Any, rank: int, size: int, options: Any, *_gpu: Any) -> None:
             super().__init__(store, rank, size, timeout=options._timeout)
+            self.barrier().wait()  # Or a rank that ends at once fails those that still connect.
 
         def eager_connect_single_device(self, device: Any) -> None:
             from cuda_init_guard._simulate.compute import nccl
@@ -99,10 +100,12 @@ def _compile(compile_fx: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any
     return graph.forward
 
 
-def _launch_triton(*args: Any, **kwargs: Any) -> Any:
+def _launch_triton(run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("warmup") or not hasattr(kernel, "raw_src"):  # Triton 3.5 added it.
+        return run(kernel, *args, **kwargs)
     from cuda_init_guard._simulate.compute import triton_kernels
 
-    return triton_kernels.run(*args, **kwargs)
+    return triton_kernels.run(kernel, *args, **kwargs)
 
 
 def _time_configuration(*_args: Any, **_kwargs: Any) -> list[float]:

@@ -7,6 +7,7 @@ computes on as integers; `and`, `or`, `not`, `min` and `max` of blocks; and the 
 
 import ast
 import builtins
+import ctypes
 import importlib
 import itertools
 import threading
@@ -59,10 +60,8 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 @hidden_from_dynamo
-def run(compiled_run: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def run(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     """Stands in for JITFunction.run."""
-    if kwargs.get("warmup") or not hasattr(interpreter, "_LangPatchScope"):
-        return compiled_run(kernel, *args, **kwargs)
     substitutions.add("Triton kernels interpreted")
     _mend_interpreter()
     grid, _ = kwargs.pop("grid"), kwargs.pop("warmup")
@@ -88,7 +87,6 @@ def run(compiled_run: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
             graph.undo_later(tensors)
             graph.add(work)
         work()
-    return None
 
 
 def _argument(value: Any, parameter: Any, tensors: list[Any]) -> Any:
@@ -126,6 +124,8 @@ def _run_grid(function: Callable[..., Any], grid: tuple[int, ...], values: list[
 def _interpreting() -> Iterator[None]:
     with _lock:
         scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        # Before Triton 3.6, the replacements stay.
+        scope = scope or SimpleNamespace(set_attr=setattr, restore=lambda: None)
         scope.set_attr(jit.JITFunction, "__call__", lambda f, *a, **k: _as_python(f)(*a, **k))
         scope.set_attr(
             jit.JITFunction, "__get__", lambda f, o, _: f if o is None else partial(f, o)
@@ -322,15 +322,15 @@ def _reduction(method: Any, owner: Any, block: Any, *args: Any, **kwargs: Any) -
 
 
 def _atomic(method: Any, kind: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
-    if not (_is_narrow(values.dtype.scalar) and kind == interpreter._ir.ATOMIC_OP.FADD):
+    if not (values.dtype.scalar.is_bf16() and kind == interpreter._ir.ATOMIC_OP.FADD):
         return method(kind, pointers, values, mask, *rest)
     builder, make = interpreter.interpreter_builder, interpreter.TensorHandle
     before = np.zeros_like(values.data)
     for index in map(tuple, np.argwhere(mask.data)):  # One by one, since addresses may repeat.
-        pointer, value = (make(h.data[index].reshape(1), h.dtype) for h in (pointers, values))
-        old = builder.create_load(pointer, None, None, False)
-        builder.create_store(pointer, builder.create_fadd(old, value), None, None)
-        before[index] = old.data[0]
+        stored = ctypes.c_uint16.from_address(int(pointers.data[index]))
+        before[index] = stored.value
+        pair = (make(bits[index].reshape(1), tl.bfloat16) for bits in (before, values.data))
+        stored.value = int(builder.create_fadd(*pair).data[0])
     return make(before, values.dtype.scalar)
 
 
