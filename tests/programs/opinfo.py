@@ -74,7 +74,8 @@ def difference(computed, expected):
 
 count, seed = map(int, sys.argv[1:])
 chosen = [op for op in op_db if all(op.supports_dtype(torch.float32, d) for d in ("cpu", "cuda"))]
-chosen = [op for op in chosen if op.name != "tensor_split"]  # Its indices must stay on the CPU.
+# torch refuses these on any GPU: the first needs indices on the CPU, the second has no kernel.
+chosen = [op for op in chosen if op.full_name not in ("tensor_split", "sparse.mm.reduce")]
 chosen = random.Random(seed).sample(chosen, count or len(chosen))
 verdicts = {}
 for op in chosen:

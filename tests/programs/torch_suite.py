@@ -27,6 +27,8 @@ class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
 
 
 for name in filter(re.compile(f"test_({sys.argv[1]})").match, dir(Tests)):
+    if getattr(getattr(Tests, name), "__unittest_skip__", False):
+        continue
     test = Tests(name)
     test.rank, test.file_name = RANK, os.path.abspath(name)
     patience = datetime.timedelta(seconds=60)

@@ -106,14 +106,14 @@ def test_torchs_own_samples_give_the_cpus_results_and_gradients(project, count):
 
 @IN_CORPUS
 def test_the_nccl_tests_that_torch_ships(project):
-    # Left out: the profiler, failures on purpose, CPU tensors, one that torch.load refuses,
+    # Left out: the profiler, failures on purpose, one that torch.load refuses,
     # and one that makes a ProcessGroupNCCL by itself, which is a limit.
-    unwanted = "profil|monitored|timeout|finalized|CPU|pickling|high_priority"
+    unwanted = "profil|monitored|timeout|finalized|pickling|high_priority"
     wanted = ".*cuda|.*nccl|DistributedDataParallel|ddp_hook|SyncBatch|.*_object"
     program = TESTS / "programs/torch_suite.py", f"(?!.*({unwanted}))({wanted})"
     out = rehearse(project.use("torch214"), *TORCHRUN, *program).out
     outcomes = re.findall(r"(?m)^test_\w+ (.*)", out)
-    assert set(outcomes) == {"passed", "skipped"}
+    assert set(outcomes) <= {"passed", "skipped"}
     assert outcomes.count("passed") > 100
 
 
