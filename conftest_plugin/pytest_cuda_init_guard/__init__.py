@@ -28,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add = parser.getgroup("cuda-init-guard").addoption
     add(_PREFIX, action="store_true", help="fail if CUDA is touched before the first test")
     add(f"{_PREFIX}-update-baseline", action="store_true", help="accept today's findings")
+    add(f"{_PREFIX}-skip-limits", action="store_true", help="skip what simulated GPUs cannot run")
     for name, option in OPTIONS.items():
         add(f"{_PREFIX}-{name}", **option.for_argparse)
     # Named in a conftest.py's `pytest_plugins`, this plugin has missed the hook below.
@@ -49,6 +50,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_cuda_init: fail this test if it touches CUDA")
     _arm(config, config.option)
+    if config.getoption("cuda_init_guard_skip_limits"):
+        _require_wrapper_hooks()
+        config.pluginmanager.import_plugin(f"{__name__}._limits")
 
 
 def _settings(options: object) -> Settings:

@@ -90,7 +90,7 @@ def test_pytest_can_skip_what_meets_a_limit_and_go_on(project):
         def test_wrong(): assert synchronize() == 1
         """
     )
-    command = project.interpreter, "-m", "pytest", "-rs", "-p", "pytest_cuda_init_guard._limits"
+    command = project.interpreter, "-m", "pytest", "-rs", "--cuda-init-guard-skip-limits"
     out = project.run(*SIMULATED, command=command).out
     assert "1 failed, 1 passed, 2 skipped" in out
     assert "test_gpu.py:3: the simulated GPUs do not support the kernel double_in_place" in out
