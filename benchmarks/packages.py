@@ -1,30 +1,61 @@
 """`check --recursive` on real packages, against one import and against fresh interpreters."""
 
 import json
+import os
 import random
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from benchmarks.timing import measure
 from support import python_of
 
 SIMULATED = ("--simulate-gpus=2",)
-# transformers loads almost nothing by itself, so each model pays for its own imports. One stands
-# for its 500.
-BERT = "transformers.models.bert"
-# Package, the import to compare with, flags, and the limit.
+# To try a part of transformers, name the rest: PACKAGES_EXCLUDE="transformers.models.[c-z]*".
+PART = tuple(f"--exclude={glob}" for glob in os.environ.get("PACKAGES_EXCLUDE", "").split())
+# Environment, package, the import to compare with, flags, and the limit.
 CHECKS = [
-    ("peft", "peft", (), "4x"),
-    ("peft", "peft", SIMULATED, "4x"),
-    ("accelerate", "accelerate", SIMULATED, ""),
-    (BERT, f"{BERT}.modeling_bert", SIMULATED, ""),
+    ("peft", "peft", "import peft", (), "4x"),
+    ("peft", "peft", "import peft", SIMULATED, "4x"),
+    ("peft", "accelerate", "import accelerate", SIMULATED, ""),
+    ("torch214", "transformers", "from transformers import Trainer", SIMULATED + PART, "60x, 4 GB"),
 ]
 SAMPLE = 2  # From each of two kinds of module.
 
 
-def check(project, *arguments):
+def check(project, python, *arguments):
     flags = "--optional=*", "--jobs=2", "--format=json", "--output=report.json"
-    command = python_of("peft"), "-m", "cuda_init_guard", "check", *flags, *arguments
+    command = python, "-m", "cuda_init_guard", "check", *flags, *arguments
     seconds = measure(project, *command, statuses=[0, 1, 2]).seconds
     return seconds, json.loads(project.read("report.json"))
+
+
+def megabytes_below(pid):
+    """Of all its descendants. A page that copies share is counted once."""
+    total = 0
+    with suppress(OSError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            for child in (task / "children").read_text().split():
+                with suppress(OSError, IndexError):
+                    rollup = Path(f"/proc/{child}/smaps_rollup").read_text()
+                    total += int(rollup.split("\nPss:")[1].split()[0]) / 1024
+                total += megabytes_below(child)
+    return total
+
+
+@contextmanager
+def memory_samples():
+    samples, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(5):
+            samples.append(megabytes_below(os.getpid()))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
 
 
 def sample(package, findings):
@@ -50,27 +81,29 @@ def rows(project):
         "Seconds",
         "One import",
         "Ratio",
+        "Memory",
         "Limit",
         "As fresh interpreters",
     )
     one_import = {}
-    for package, module, flags, limit in CHECKS:
-        seconds, report = check(project, "-r", package, *flags)
-        if module not in one_import:  # After the check, which has warmed the disk's cache.
-            one_import[module] = measure(
-                project, python_of("peft"), "-c", f"import {module}"
-            ).seconds
-        modules = sample(package, report["findings"]) or [module]
+    for environment, package, statement, flags, limit in CHECKS:
+        python = python_of(environment)
+        with memory_samples() as megabytes:
+            seconds, report = check(project, python, "-r", package, *flags)
+        if statement not in one_import:  # After the check, which has warmed the disk's cache.
+            one_import[statement] = measure(project, python, "-c", statement).seconds
+        modules = sample(package, report["findings"]) or [package]
         shared = by_line(report["findings"], modules)
-        fresh = by_line(check(project, *modules, *flags)[1]["findings"], modules)
+        fresh = by_line(check(project, python, *modules, *flags[:1])[1]["findings"], modules)
         assert shared.keys() == fresh.keys()
         assert all(entry in shared[line] for line, entries in fresh.items() for entry in entries)
         yield (
             f"`{' '.join([package, *flags])}`",
             report["conditions"]["imports"],
             f"{seconds:.1f}",
-            f"`{module}`, {one_import[module]:.1f} s",
-            f"{seconds / one_import[module]:.1f}x",
+            f"`{statement}`, {one_import[statement]:.1f} s",
+            f"{seconds / one_import[statement]:.1f}x",
+            f"{max(megabytes) / 1024:.1f} GB",
             limit,
             f"the same on {len(modules)} sampled modules",
         )

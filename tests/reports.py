@@ -76,6 +76,7 @@ def made_of(words):
     process = Process(words, 1, 0)
     fields = dict.fromkeys(["detail", "torch", "unshielded", "fingerprint", "reason"], words)
     fields |= {"entry": entry, "entries": [entry], "trigger": place, "use": place}
+    fields |= {"next_entries": [place._replace(line=4)]}
     fields |= {"chain": [entry, place], "stack": [entry, between, place], "trigger_stack": [place]}
     fields |= {"changes": [Change(words, words, words)], "modules": [words], "processes": [process]}
     rules = "stale-visible-devices", "fork-after-init", "import-needs-device", words
@@ -88,6 +89,11 @@ def made_of(words):
         remedies=[Remedy(words, words, 1)],
         reproducer=words,
         cut_short=words,
-        lanes=[Lane(process, 2, [0], findings)],
+        lanes=[
+            lane(1, *findings, host=words)._replace(
+                process=process, parent=2, gpus=[0], failure=words
+            )
+        ],
+        to_paste={"optional": [words.replace("\n", "")]},
         **lists,
     )

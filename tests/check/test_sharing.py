@@ -6,7 +6,7 @@ from cuda_init_guard._system.machine import GPUS_VARIABLE
 from support import CU_INIT, SIMULATED, simulator_variables
 
 COUNTED = "open('log', 'a').write('x')"
-FIELDS = "fingerprint", "count", "first", "chain", "effects", "entries", "modules"
+FIELDS = "fingerprint", "count", "first", "chain", "effects", "entries", "next_entries", "modules"
 
 
 def write_package(project, modules):
@@ -22,7 +22,7 @@ def compare(project, modules, *flags):
     project.write("log")
     shared = project.check("-r", "pkg", *flags)
     imports = len(project.read("log"))
-    fresh = project.check(*names, *flags)
+    fresh = project.check(*sorted(names), *flags)
     assert (shared.status, shared.sites()) == (fresh.status, fresh.sites())
     assert shared.report["conditions"]["imports"] == len(names)
     for field in FIELDS:
@@ -115,16 +115,77 @@ def test_a_package_runs_no_fork_hook_for_its_copies(project):
     assert compare(project, modules, *SIMULATED)[0].status == 1
 
 
+SLOW = f"import time; time.sleep(0.3); {COUNTED}"
+USERS = {f"pkg/{name}": "import pkg.core" for name in "abcd"}
+
+
+def compare_preloading(project, modules):
+    """The first modules are plain users of a slow one, so that the later ones meet its preload."""
+    return compare(project, {"pkg/": "", **USERS, **modules}, *SIMULATED, "-j", "1")
+
+
+def test_a_slow_import_is_shared_and_its_findings_go_only_to_those_that_make_it(project):
+    project.write("site-packages/eager.py", CU_INIT)
+    project.variables["PYTHONPATH"] = "site-packages"
+    modules = {
+        "pkg/core": f"{SLOW}\nimport eager",
+        "pkg/e_guarded": "import sys\nif sys.flags.debug:\n    import pkg.core",
+        "pkg/f_none": "",
+    }
+    result, imports = compare_preloading(project, modules)
+    assert result.findings[0]["modules"] == ["pkg.a", "pkg.b", "pkg.c", "pkg.core", "pkg.d"]
+    assert imports == 2  # For the first module, and for all the others.
+
+
+def test_a_module_that_comes_before_a_preload_gets_its_own_findings(project):
+    project.write("site-packages/eager.py", CU_INIT)
+    project.variables["PYTHONPATH"] = "site-packages"
+    modules = {
+        "pkg/core": f"{SLOW}\nimport eager",
+        "pkg/e_imports_it_first": "import eager\nimport pkg.core",
+        "pkg/f_touches_first": f"{CU_INIT.replace('; ', '; X = ')}\nimport pkg.core",
+    }
+    result, _ = compare_preloading(project, modules)
+    assert [len(finding["entries"]) for finding in result.findings] == [2, 1]
+    assert all(finding["first"] for finding in result.findings)
+
+
+def test_a_module_that_configures_a_preloaded_one_runs_before_it(project):
+    conditions = "os.getenv('A')", "pkg.config.B", "pkg.config.C", "pkg.config.D"
+    touches = "\n".join(f"if {condition}: {CU_INIT}" for condition in conditions)
+    modules = {
+        "pkg/config": "B, C, D = False, False, []",
+        "pkg/core": f"{SLOW}\nimport os, pkg.config\n{touches}",
+        "pkg/e": "import os\nX = os.environ.setdefault('A', '1')\nimport pkg.core",
+        "pkg/f": "from . import config\nconfig.B = True\nimport pkg.core",
+        "pkg/g": "from . import sets, core",
+        "pkg/h": "from .config import D\nD.append(1)\nimport pkg.core",
+        "pkg/sets": "from . import config\nconfig.C = True",
+    }
+    result, _ = compare_preloading(project, modules)
+    assert [f["modules"] for f in result.findings] == [["pkg.e"], ["pkg.f"], ["pkg.g"], ["pkg.h"]]
+
+
+def test_a_preload_hides_no_circular_import(project):
+    modules = {
+        "pkg/core": f"{SLOW}\nA = 1\nfrom pkg.e import B",
+        "pkg/e": "from pkg.core import A\nB = 1",
+    }
+    result, _ = compare_preloading(project, modules)
+    assert (result.status, "`import pkg.e` raised ImportError" in result.notes) == (2, True)
+
+
 @pytest.mark.torch
 def test_a_module_that_configures_torch_runs_before_it(project):
     modules = {
         "pkg/": "",
         "pkg/a": "import torch",
-        "pkg/b": f"import sys\nif 'torch' in sys.modules: {COUNTED}",
+        "pkg/b": f"import sys\nX = 'torch' in sys.modules and {COUNTED}\nimport torch",
         "pkg/c": """
         import os, sys
         os.environ["TORCH_SHOW_CPP_STACKTRACES"] = "1"
         assert "torch" not in sys.modules
+        import torch
         """,
     }
     write_package(project, modules)

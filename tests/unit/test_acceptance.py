@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.finding import DEFERRED, Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy import Patterns, Policy, baseline, judge, update_baseline
+from cuda_init_guard._policy import Policy, baseline, judge, update_baseline
+from cuda_init_guard._policy.patterns import Patterns
 from cuda_init_guard._settings import Settings, allow
 
 ENTRY = '{"rule": "early-init", "module": "a", "function": "f"}'

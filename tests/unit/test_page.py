@@ -206,6 +206,33 @@ def test_one_block_in_plain_sight_accepts_everything():
     assert words(page).count("allow =") == 1
 
 
+def test_a_failed_rank_is_marked_and_its_error_shown():
+    ranks = [lane(n, failing(), rank=n) for n in range(8)]
+    ranks[5] = ranks[5]._replace(failure="RuntimeError: no such device")
+    page = body(report(failing(), lanes=ranks))
+    assert [words(each) for each in having(page, "lane")] == [
+        "ranks 0-4 and 6-7 7 processes alike",
+        "rank 5 pid 5 failed RuntimeError: no such device",
+    ]
+    assert words(having(page, "gap")[0]) == "Rank 5 failed: RuntimeError: no such device"
+
+
+@pytest.mark.parametrize(
+    ("fields", "step"),
+    [
+        ({"gaps": ["a"], "to_paste": {"optional": ["absent"]}}, 'optional = ["absent"]'),
+        ({"gaps": ["a"], "conditions": {"gpus": "none", "imports": 1}}, "--timeout"),
+        ({"gaps": ["a"]}, "cuda-init-guard doctor"),
+        ({"limits": ["a"], "cut_short": "b"}, "real GPUs"),
+        ({"cut_short": "a"}, "run it again"),
+    ],
+)
+def test_a_run_that_could_not_be_checked_gets_a_next_step(fields, step):
+    [shown] = having(body(replace(report(), **fields)), "step-next")
+    assert step in words(shown)
+    assert not having(body(report(failing())), "step-next")
+
+
 def test_a_stray_context_names_its_ranks():
     ranks = [lane(n, stray(), rank=n) for n in range(1, 6)]
     merged = replace(stray(), processes=[ranks[2].process])

@@ -132,6 +132,18 @@ def test_the_summary_counts_lines_and_not_touches():
     assert lines(report(*touches, count))[-1].startswith("2 lines to change: 1 error, 1 warning (")
 
 
+@pytest.mark.parametrize("form", ["text", "json", "sarif", "github", "html"])
+def test_every_format_lists_the_lines_that_take_over(form):
+    later = [site(name, 4, source="import big") for name in ("serve", "export")]
+    found = [through(LINE, library("lib", n), next_entries=later) for n in (1, 2)]
+    shown = _report.render(report(*found), form).replace('<span class="number">', "")
+    assert all(f"{name}.py" in shown for name in ("serve", "export"))
+    assert form in ("json", "sarif") or "3 lines to change" in shown
+    assert form != "text" or shown.count("serve.py:4  import big") == 1
+    if form == "sarif":
+        jsonschema.validate(json.loads(shown), SARIF)
+
+
 def test_the_summary_says_that_the_shield_was_on():
     made = report()
     assert "shield" not in lines(made)[-1]
@@ -232,6 +244,16 @@ def test_stateless_is_advised_only_for_the_lines_own_call_on_nvidia():
     inside = site("torch.utils._triton", 9, "has_triton", origin="torch")
     assert "stateless" not in advice.fix(finding(culprit=own, stack=[own, inside]))
     assert "stateless" not in advice.fix(finding(vendor="amd"))
+
+
+def test_stateless_is_advised_with_its_cost_and_never_for_rocm():
+    def fix(source, function="<module>"):
+        return advice.fix(finding(culprit=site("app", 2, function, source)))
+
+    assert "runtime dependency, and knows only NVIDIA" in fix("SHIP = torch.cuda.is_available()")
+    assert "stateless" not in fix("X = torch.version.hip and torch.cuda.is_available()")
+    assert "stateless" not in fix("X = is_ROCM() and torch.cuda.is_available()")
+    assert "stateless" not in fix("if torch.cuda.is_available():", "is_MI300")
 
 
 @pytest.mark.parametrize(

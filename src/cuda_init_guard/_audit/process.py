@@ -10,7 +10,7 @@ from _thread import get_ident
 
 from cuda_init_guard._audit.journal import CRASHED, EXITED, REPLACED, Writer
 from cuda_init_guard._system.interruptions import pass_on_interruption
-from cuda_init_guard._watch import Replacement, hook, take_off
+from cuda_init_guard._watch import Replacement, hook, namespace_of, take_off
 from cuda_init_guard._watch.spawning import SpawnWatch
 
 TYPE_CHECKING = False
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _CHANGES_OF_USER = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
 _SIGABRT = 6
-_REMEMBERED = 4096
+_REMEMBERED, _LONGEST_FAILURE = 4096, 300
 
 
 class Audit:
@@ -49,6 +49,7 @@ class Audit:
         self._process = process
         self.journal = Writer(process.run, process.settings.journal)
         self._pid = os.getpid()
+        self._is_fork = False
         self._said: set[tuple[str, object]] = set()
         self._findings: dict[int, object] = {}  # What the journal has of each, by its number.
         self._counts: dict[int, int] = {}
@@ -149,7 +150,7 @@ class Audit:
         """The child's own journal says the rest."""
 
     def in_child(self) -> None:
-        self._said, self._conditions = set(), None
+        self._said, self._conditions, self._is_fork = set(), None, True
         self.journal = self.journal.forked(self._pid)
         self.journal.start()
 
@@ -211,9 +212,43 @@ class Audit:
 
     # Ends.
 
+    def end(self, how: str) -> None:
+        """The journal's last words."""
+        error = getattr(sys, "last_value", None)
+        if how == CRASHED and error is not None and self.journal.paths:
+            from traceback import format_exception_only
+
+            lines = "".join(format_exception_only(error)).splitlines()
+            # A syntax error begins with its place, which is indented.
+            self.remark("failure", next((s for s in lines if s[:1].strip()), "")[:_LONGEST_FAILURE])
+        if how != CRASHED:
+            self.record_modules()
+        self.journal.end(how)
+
+    def record_modules(self) -> None:
+        """A baseline's entry is unused only if its module ran."""
+        settings = self._process.settings
+        if (
+            settings.baseline
+            and (self.journal.paths or settings.fail_on_unused)
+            and not self._is_fork
+        ):
+            from cuda_init_guard._base import SetupError
+            from cuda_init_guard._policy import baseline
+
+            script = namespace_of(sys.modules.get("__main__")).get("__file__") or ""
+            try:
+                named = baseline.modules(settings.baseline)
+            except SetupError:  # Whoever gives the verdict says what is wrong with it.
+                return
+            ran = named.intersection([*sys.modules, os.path.basename(str(script))])
+            self.journal.append(modules=sorted(ran))
+
     def _exit(self, original: "Any", status: "Any") -> None:
         if isinstance(status, int):
             fails = bool(status % 256)  # No verdict can change that, so nothing may delay it.
+            if fails and self.journal.paths:
+                self.remark("failure", f"status {status % 256}")
             verdict = self._process.end(CRASHED if status else EXITED, at_once=fails)
             status = status if fails else verdict
         original(status)

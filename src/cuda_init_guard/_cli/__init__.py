@@ -14,6 +14,7 @@ from cuda_init_guard._report.text import printable
 
 _COMMANDS = {
     "check": "import modules, each in a fresh interpreter",
+    "init": "write the settings and the baseline of a gate for a package",
     "run": "run a command, and watch its whole process tree",
     "report": "merge journals from any number of processes and hosts",
     "doctor": "explain why this environment finds no GPU, or cannot be watched",

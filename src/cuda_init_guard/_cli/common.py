@@ -4,6 +4,7 @@ import argparse
 import shlex
 import sys
 from collections.abc import Iterable
+from typing import TextIO
 
 from cuda_init_guard import _policy, _report
 from cuda_init_guard._base import SetupError
@@ -25,9 +26,9 @@ def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -
     )
 
 
-def load_settings(options: argparse.Namespace) -> Settings:
+def load_settings(options: argparse.Namespace, *, production: bool = False) -> Settings:
     flags = {name: getattr(options, name.replace("-", "_"), None) for name in OPTIONS}
-    settings = load(parse(flags, lambda name: f"--{name}"))
+    settings = load(parse(flags, lambda name: f"--{name}"), production=production)
     _policy.check_baseline(settings, options.update_baseline)
     return settings
 
@@ -40,11 +41,13 @@ def decide(
     return _policy.judge(report, settings)
 
 
-def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> int:
+def deliver(
+    report: Report, settings: Settings, options: argparse.Namespace, stream: TextIO | None = None
+) -> int:
     if settings.format == "html":
         report.conditions["command"] = shlex.join(["cuda-init-guard", *options.arguments])
     try:
-        write(_report.publish(report, settings, verbose=options.verbose))
+        write(_report.publish(report, settings, verbose=options.verbose, stream=stream), stream)
     except SetupError:
         sys.stderr.write(text.render(report, text.Style.of(sys.stderr)))  # Or it would be lost.
         raise
@@ -55,7 +58,8 @@ def deliver(report: Report, settings: Settings, options: argparse.Namespace) -> 
     return report.status
 
 
-def write(output: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(output.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+def write(output: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    stream.write(output.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()

@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    settings = common.load_settings(options)
+    settings = common.load_settings(options, production=True)
     command = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not command:
         raise SetupError("nothing to run: give the command after --")

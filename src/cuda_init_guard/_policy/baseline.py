@@ -7,8 +7,8 @@ one line, so a new line beside an accepted one finds none left, wherever the lin
 import json
 import os
 import reprlib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from cuda_init_guard._base import SetupError, unknown
@@ -139,13 +139,25 @@ def _check_keys(fields: Any, required: tuple[str, ...], optional: tuple[str, ...
         raise SetupError(f"{missing[0]!r} is missing")
 
 
+def modules(path: str) -> set[str]:
+    """Those whose import would show whether the baseline's lines are still there."""
+    return {way.module for entry in read(path) for way in entry.entries or [entry]}
+
+
+def text(entries: Iterable[Entry]) -> str:
+    entries = sorted(
+        entries, key=lambda entry: (entry.module, entry.function, entry[:6], entry.entries or ())
+    )
+    if any(entry.entries is None for entry in entries):  # Some lines have left an old file.
+        return json.dumps({"version": 1, "findings": [*map(_row, entries)]}, indent=2) + "\n"
+    rows = [_row(e) | {"entries": [_row(way) for way in e.entries or ()]} for e in entries]
+    return json.dumps({"version": VERSION, "findings": rows}, indent=2) + "\n"
+
+
 def write(path: str, entries: Iterable[Entry]) -> None:
-    ordered = sorted(entries, key=lambda entry: (entry.module, entry.function, entry))
-    rows = [_row(e) | {"entries": [_row(way) for way in e.entries or ()]} for e in ordered]
-    text = json.dumps({"version": VERSION, "findings": rows}, indent=2) + "\n"
-    if len(text) > MAX_BYTES:  # It could not be read again.
+    if len(written := text(entries)) > MAX_BYTES:  # It could not be read again.
         raise SetupError(f"cannot write {path}: it would pass the limit of {MAX_BYTES >> 20} MiB")
-    files.write(path, text)
+    files.write(path, written)
 
 
 def _row(record: Entry | Way) -> dict[str, Any]:
@@ -195,9 +207,12 @@ class Permits:
     def afresh(self) -> "Permits":
         return Permits(self._entries)
 
-    def grant(self, findings: Iterable[Finding]) -> None:
-        """The closest matches go first, so that it is the new line that is left without."""
-        needs = [need for finding in findings for need in self._needs(finding)]
+    def grant(self, findings: Sequence[Finding]) -> None:
+        """The closest matches go first, so that it is the new line that is left without.
+
+        A line that would take over keeps its permit in use, and needs none.
+        """
+        needs = [n for f in findings for n in self._needs(f, [*f.entries, *f.next_entries])]
         for step in range(_LIKENESSES):
             for line, permit, _ in needs:
                 numbers = self._alike.get(permit.likeness(step), [])
@@ -206,29 +221,51 @@ class Permits:
                     if self._holders.setdefault(number, line) == line:
                         self._held[line] = self._permits[number]
 
+    def has(self, finding: Finding, site: Site) -> bool:
+        return self._by_way and all(map(self._is_met, self._needs(finding, [site])))
+
     def lacking(self, finding: Finding) -> list[Site | None]:
         """The finding's entries that have no permit. None stands for the finding as a whole."""
-        return [need.site for need in self._needs(finding) if not self._is_met(need)]
+        return [
+            need.site for need in self._needs(finding, finding.entries) if not self._is_met(need)
+        ]
 
     def reason(self, finding: Finding) -> str:
-        held = (self._held[need.line] for need in self._needs(finding) if need.line in self._held)
+        needs = self._needs(finding, finding.entries)
+        held = (self._held[need.line] for need in needs if need.line in self._held)
         return next((permit.entry.reason for permit in held), "")
 
-    def unused(self) -> Iterator[str]:
-        used = Counter(id(self._permits[number].entry) for number in self._holders)
-        left = [p for number, p in enumerate(self._permits) if number not in self._holders]
-        yield from (str(entry) for entry in self._entries if not used[id(entry)])
-        for entry, way in left:
-            if used[id(entry)]:
-                yield f"{entry} from {way.module}:{way.function}"
+    def unused(self, modules: Container[str] | None = None) -> Iterator[str]:
+        """What matched nothing although its module ran. With no `modules`, all have."""
+        left: dict[int, list[_Permit]] = {}
+        for number, permit in enumerate(self._permits):
+            has_run = modules is None or (permit.way.module or permit.entry.module) in modules
+            if has_run and number not in self._holders:
+                left.setdefault(id(permit.entry), []).append(permit)
+        for permits in left.values():
+            entry = permits[0].entry
+            if len(permits) >= len(entry.entries or ()):
+                yield str(entry)
+            else:
+                yield from (f"{entry} from {way.module}:{way.function}" for _, way in permits)
 
-    def _needs(self, finding: Finding) -> Iterator[_Need]:
+    def in_use(self) -> set[int]:
+        return set(self._holders)
+
+    def entries_without(self, numbers: set[int]) -> Iterator[Entry]:
+        """The baseline with those permits taken out."""
+        kept = (permit for number, permit in enumerate(self._permits) if number not in numbers)
+        for _, group in groupby(kept, lambda permit: id(permit.entry)):
+            entries, ways = zip(*group, strict=True)
+            yield entries[0]._replace(entries=ways) if entries[0].entries else entries[0]
+
+    def _needs(self, finding: Finding, sites: list[Site]) -> Iterator[_Need]:
         entry, culprit = Entry.of(finding), finding.culprit
         line = entry.key, culprit.file, culprit.line, culprit.source
         if not (self._by_way and finding.entries):
             yield _Need(line, _Permit(entry, _NO_WAY), None)
             return
-        for site in finding.entries:
+        for site in sites:
             way = Way.of(site)
             yield _Need((line, site.file, site.line, way), _Permit(entry, way), site)
 

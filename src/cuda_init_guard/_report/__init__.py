@@ -20,7 +20,9 @@ def render(report: Report, form: str, style: text.Style = text.PLAIN) -> str:
     return str(import_module(f"{__name__}.{form}").render(report))
 
 
-def publish(report: Report, settings: Settings, *, verbose: bool = False) -> str:
+def publish(
+    report: Report, settings: Settings, *, verbose: bool = False, stream: object = None
+) -> str:
     """Writes the files that the settings ask for. Returns the report if it went to no file."""
     from cuda_init_guard._system import files
 
@@ -28,14 +30,9 @@ def publish(report: Report, settings: Settings, *, verbose: bool = False) -> str
         from cuda_init_guard._report import github
 
         files.append(summary, github.summary(report))
-    if settings.format == "html":  # A page is read later, by somebody who did not see the run.
-        import shlex
-        import time
-
-        words = [os.path.basename(sys.orig_argv[0]), *sys.orig_argv[1:]]
-        report.conditions.setdefault("command", shlex.join(words))
-        report.conditions["time"] = time.strftime("%Y-%m-%d %H:%M:%S %Z")
+    if settings.format == "html":
+        import_module(f"{__name__}.html").stamp(report)
     if not settings.output:
-        return render(report, settings.format, text.Style.of(sys.stdout, verbose=verbose))
+        return render(report, settings.format, text.Style.of(stream or sys.stdout, verbose=verbose))
     files.write(settings.output, render(report, settings.format, text.Style(verbose=verbose)))
     return ""

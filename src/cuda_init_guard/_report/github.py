@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from cuda_init_guard._model.finding import Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._report import advice, groups, ranks, repository, words
 from cuda_init_guard._report.advice import printable
@@ -24,6 +25,10 @@ def render(report: Report) -> str:
         file = repository.relative(site)
         place = {"file": file, "line": file and site.line, "title": finding.rule}
         lines.append(_command(finding.level, repository.message(group), place))
+    for site, group in _next_lines(report):
+        file, after = repository.relative(site), f"Once {group.line.location} has moved"
+        place = {"file": file, "line": file and site.line, "title": group.gravest.rule}
+        lines.append(_command("warning", printable(f"{after}, this line takes over."), place))
     lines += [_remark("notice", remark) for remark in words.remarks(report)]
     return "\n".join([*lines, f"cuda-init-guard: {printable(words.summary(report))}\n"])
 
@@ -33,7 +38,12 @@ def _gaps(report: Report) -> list[str]:
 
 
 def _groups(report: Report) -> list[groups.Group]:
-    return groups.by_line(words.to_act_on(report), groups.chains_of(report))
+    return words.by_line(words.to_act_on(report), words.chains_of(report))
+
+
+def _next_lines(report: Report) -> list[tuple[Site, groups.Group]]:
+    pairs = ((site, group) for group in _groups(report) for site in group.next_lines)
+    return list({groups.place(site): (site, group) for site, group in pairs}.values())
 
 
 def _remark(level: str, remark: str) -> str:
@@ -61,6 +71,10 @@ def summary(report: Report) -> str:
         yours = site._replace(path=repository.relative(site) or site.path).location
         culprits = advice.listed((f.culprit.location for f in group.findings), _MOST_CULPRITS)
         rows.append([finding.level, finding.rule, yours, culprits, advice.fix(*group.findings)])
+    for site, group in _next_lines(report):
+        yours = site._replace(path=repository.relative(site) or site.path).location
+        fix = f"it takes over from {group.line.location}: move it too."
+        rows.append(["next", group.gravest.rule, yours, group.gravest.culprit.location, fix])
     parts = [
         ["### cuda-init-guard"],
         [_literal(words.summary(report))],

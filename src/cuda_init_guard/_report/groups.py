@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Process, Site
-from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import READS_COUNT
 from cuda_init_guard._rules import absorber_of, rule_of
 
@@ -18,14 +17,14 @@ Place = tuple[str, int]
 UNKNOWN_HOPS = Site("...", 0, "", "", path="...")  # Lines that the report does not hold.
 
 
-class _Way(NamedTuple):
+class Way(NamedTuple):
     """How one entry leads to one culprit, and in which processes."""
 
     chain: list[Site]
     processes: set[Process]
 
 
-Chains = dict[tuple[str, Place, Place], _Way]  # By rule, culprit and entry.
+Chains = dict[tuple[str, Place, Place], Way]  # By rule, culprit and entry.
 
 
 class Group(NamedTuple):
@@ -37,6 +36,12 @@ class Group(NamedTuple):
     @property
     def gravest(self) -> Finding:
         return max(self.findings, key=lambda f: (f.level == "error", len(f.effects)))
+
+    @property
+    def next_lines(self) -> list[Site]:
+        """The user's lines that would take over once this one has moved."""
+        sites = {place(site): site for f in self.findings for site in f.next_entries}
+        return [site for where, site in sites.items() if where != place(self.line)]
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Node:
 
 def route(way: Finding) -> tuple[list[Site], list[Site]]:
     """The way's hops, before its line to change and from that line on."""
-    line, culprit, places = _line(way), way.culprit, [*map(place, way.chain)][::-1]
+    line, culprit, places = line_of(way), way.culprit, [*map(place, way.chain)][::-1]
     if place(line) in places:
         start = -1 - places.index(place(line))
         return way.chain[:start], [line, *way.chain[start:][1:]]
@@ -74,29 +79,15 @@ def place(site: Site) -> Place:
     return site.path, site.line
 
 
-def by_line(findings: Iterable[Finding], chains: Chains | None = None) -> list[Group]:
-    """Harms come first, then errors, and accepted findings last."""
-    groups: dict[object, Group] = {}
-    for number, finding in enumerate(findings):
-        if not rule_of(finding.rule).is_hazard:
-            groups[number] = alone(finding)
-            continue
-        for way in each_way(finding, chains):
-            line = _line(way)
-            key = place(line), way.when, way.accepted_by, way.reason
-            groups.setdefault(key, Group(line, [])).findings.append(way)
-    return sorted(groups.values(), key=_urgency)
-
-
 def alone(finding: Finding) -> Group:
-    return Group(_line(finding), [finding])
+    return Group(line_of(finding), [finding])
 
 
 def each_way(finding: Finding, chains: Chains | None = None) -> Iterator[Finding]:
     """The finding once for each of its entries, with that entry as its own line."""
     for site in finding.entries:
         way = replace(finding, entry=site, entries=[site])
-        known = (chains or {}).get(_key(finding, site))
+        known = (chains or {}).get(way_key(finding, site))
         if known:
             way.chain = known.chain
         if finding.entries[1:]:  # Its modules and processes are those of all the ways together.
@@ -107,18 +98,7 @@ def each_way(finding: Finding, chains: Chains | None = None) -> Iterator[Finding
         yield finding
 
 
-def chains_of(report: Report) -> Chains:
-    """A merged finding keeps one chain. The processes' own sightings hold the others."""
-    chains: Chains = {}
-    for lane in report.lanes:
-        for sighting in lane.findings:
-            for site in sighting.entries:
-                way = chains.setdefault(_key(sighting, site), _Way(sighting.chain, set()))
-                way.processes.add(lane.process)
-    return chains
-
-
-def _key(finding: Finding, entry: Site) -> tuple[str, Place, Place]:
+def way_key(finding: Finding, entry: Site) -> tuple[str, Place, Place]:
     return absorber_of(finding.rule), place(finding.culprit), place(entry)
 
 
@@ -135,15 +115,10 @@ def first_to_freeze(findings: Iterable[Finding]) -> set[Place]:
     return firsts
 
 
-def _line(finding: Finding) -> Site:
+def line_of(finding: Finding) -> Site:
     """With no line of the user's, the outermost import stands in for one."""
     known = [site for site in finding.entries if any(map(site.is_at, finding.chain))]
     outermost = finding.chain[:1] if rule_of(finding.rule).is_hazard else []
     return next(
         filter(None, (*known, *finding.entries, finding.entry, *outermost)), finding.culprit
     )
-
-
-def _urgency(group: Group) -> tuple[bool, ...]:
-    finding = group.gravest
-    return finding.allowed, rule_of(finding.rule).is_hazard, finding.level != "error"

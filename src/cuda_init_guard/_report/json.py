@@ -52,6 +52,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "fix": advice.fix(finding),
         **{name: _site(getattr(finding, name)) for name in ("culprit", "entry", "trigger", "use")},
         "entries": [_site(site) for site in finding.entries],
+        "next_entries": [_site(site) for site in finding.next_entries],
         "changes": [change._asdict() for change in finding.changes],
         "chain": [_site(site) for site in finding.chain],
         "stack": [_site(site) for site in finding.stack],

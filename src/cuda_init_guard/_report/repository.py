@@ -48,6 +48,7 @@ def message(group: Group) -> str:
         "Harm": advice.harm(finding),
         "Shield": advice.unshielded(*findings),
         "Fix": advice.fix(*findings),
+        "Next": advice.listed((site.location for site in group.next_lines), _MOST_TOUCHES),
     }
     return "\n".join(printable(f"{name}: {text}".strip()) for name, text in fields.items() if text)
 

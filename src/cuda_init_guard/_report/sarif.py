@@ -25,7 +25,7 @@ def render(report: Report) -> str:
     names = dict.fromkeys([*RULES, *(finding.rule for finding in report.findings)])
     rules = [{"id": name, "shortDescription": {"text": rule_of(name).summary}} for name in names]
     numbers = {name: number for number, name in enumerate(names)}
-    chains = groups.chains_of(report)
+    chains = words.chains_of(report)
     # GitHub ignores suppressions, so an accepted result would be an open alert.
     results = [
         _result(way, numbers[way.rule], _fingerprints(finding, way))
@@ -85,6 +85,7 @@ def _result(finding: Finding, rule_index: int, fingerprints: dict[str, str]) -> 
         "level": finding.level,
         "message": _message(repository.message(group)),
         "locations": [_location(repository.anchor(group))],
+        "relatedLocations": [_location(s) | {"id": n} for n, s in enumerate(group.next_lines, 1)],
         "codeFlows": [{"threadFlows": [flow]}],
         "partialFingerprints": fingerprints,
         "suppressions": [],

@@ -1,4 +1,4 @@
-"""The report for people: one finding as it happens, or a whole run."""
+"""The report for people: one finding, as a production process prints it. `whole` does a run."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Site
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 __all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render"]
 
-_MOST_BLOCKS = 8  # Any further line to change gets one row.
-_SHORT_SOURCE = 40
 _MOST_ROWS, _LABEL_COLUMN, _CULPRIT_SOURCE = 11, 66, 48
 _NO_LINE = "(--precise, or `check`, names the line)"
 WIDTH = 100
@@ -78,71 +77,34 @@ PLAIN = Style()
 
 
 def render(report: Report, style: Style) -> str:
-    from cuda_init_guard._report import words
-
-    shown = report.findings if style.verbose else words.to_act_on(report)
-    found = groups.by_line(shown, groups.chains_of(report))
-    whole = len(found) if style.verbose or len(found) <= _MOST_BLOCKS + 1 else _MOST_BLOCKS
-    firsts, said = groups.first_to_freeze(report.findings), set[str]()
-    remedies = [f"  {remedy.result:<10} {remedy.action}" for remedy in report.remedies]
-    reproducer = [f"  {line}" for line in report.reproducer.split("\n") if report.reproducer]
-    parts = [
-        _limits(report, style),
-        *(_block(group, firsts, said, style) for group in found[:whole]),
-        _rows(found[whole:], style),
-        _ranks(report, style),
-        _section(f"{words.TO_ACCEPT}:", [f"  {line}" for line in words.to_accept(report)], style),
-        _section("Remedies tried:", remedies, style),
-        [*_remarks(report, style), _summary_line(report, style)],
-        _section("Reproducer for a bug report:", reproducer, style),
-    ]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+    return str(import_module(f"{__package__}.whole").render(report, style))
 
 
 def closing(report: Report, style: Style) -> str:
-    """The last words of a program whose findings were printed as they happened."""
-    from cuda_init_guard._report import words
-
-    findings = words.to_act_on(report)
-    if not (report.never_ran or report.gaps or findings):
-        return ""
-    elsewhere = [f for f in findings if all(p.pid != os.getpid() for p in f.processes)]
-    lines = [
-        *_limits(report, style),
-        *(f"in a child process: {brief(finding, style)}" for finding in elsewhere),
-        *_remarks(report, style),
-        f"cuda-init-guard: {_summary_line(report, style)}\n",
-    ]
-    return "\n".join(lines)
+    return str(import_module(f"{__package__}.whole").closing(report, style))
 
 
 def brief(finding: Finding, style: Style = PLAIN) -> str:
     trigger = f", then {finding.trigger.location}" if finding.trigger else ""
     sites = f"{finding.call} at {finding.culprit.location}{trigger}"
-    return style.line(f"{_title(finding)} ({sites})", finding.level)
+    return style.line(f"{title_of(finding)} ({sites})", finding.level)
 
 
 def block(finding: Finding, style: Style) -> str:
     """One finding, as it is printed when it happens."""
     group = groups.alone(finding)
-    rows = _tree(group, groups.first_to_freeze([finding]), style)
-    title = style.line(_title(finding), finding.level)
+    rows = tree_of(group, groups.first_to_freeze([finding]), style)
+    title = style.line(title_of(finding), finding.level)
     accept = "" if finding.allowed else advice.setting("allow", advice.patterns(finding))
-    return "\n".join([title, f"  {rows[0]}", *rows[1:], *_fields(group, set(), style, accept)])
+    return "\n".join([title, f"  {rows[0]}", *rows[1:], *fields_of(group, set(), style, accept)])
 
 
-def _block(group: Group, firsts: Collection[object], said: set[str], style: Style) -> list[str]:
-    head, *rows = _tree(group, firsts, style)
-    title = style.line(f"  {_title(group.gravest)}", group.gravest.level)
-    return [head, title, *rows, *_fields(group, said, style)]
-
-
-def _title(finding: Finding) -> str:
+def title_of(finding: Finding) -> str:
     accepted = f" (accepted by {finding.accepted_by})" if finding.allowed else ""
     return f"{finding.level} {finding.rule}: {advice.headline(finding)}{accepted}"
 
 
-def _fields(group: Group, said: set[str], style: Style, accept: str = "") -> list[str]:
+def fields_of(group: Group, said: set[str], style: Style, accept: str = "") -> list[str]:
     """`said` holds the harms that the report has explained already."""
     finding, findings = group.gravest, group.findings
     rule, harm = rule_of(finding.rule), advice.harm(finding)
@@ -162,7 +124,7 @@ def _fields(group: Group, said: set[str], style: Style, accept: str = "") -> lis
     said.add(harm)
     for label, text in fields.items():
         lines += style.wrapped(f"  {label:<8}", text)
-    return lines + [line for f in findings if style.verbose for line in _stacks(f, style)]
+    return lines
 
 
 def _site(label: str, site: Site | None, stack: list[Site], style: Style) -> list[str]:
@@ -172,77 +134,11 @@ def _site(label: str, site: Site | None, stack: list[Site], style: Style) -> lis
     return [style.line(row) for row in rows]
 
 
-def _stacks(finding: Finding, style: Style) -> list[str]:
-    stacks = {"Stack:": finding.stack, "Trigger's stack:": finding.trigger_stack}
-    return [
-        style.line(row, "dim")
-        for label, stack in stacks.items()
-        for row in [f"  {label}", *(f"    {s.file}:{s.line} in {s.function}" for s in stack)]
-        if stack
-    ]
-
-
-def _rows(found: list[Group], style: Style) -> list[str]:
-    rows = []
-    for group in found:
-        finding, count = group.gravest, len(group.findings)
-        many = f", {advice.counted(count, 'touch', 'es')}" if count > 1 else ""
-        then = f", then {finding.trigger.location}" if finding.trigger else ""
-        start = row(group.line, _SHORT_SOURCE)
-        rows.append(f"  {start:<70}  {finding.level} {finding.rule}{many}{then}")
-    return _section(f"{len(rows)} more to change (--verbose shows each in full):", rows, style)
-
-
-def _ranks(report: Report, style: Style) -> list[str]:
-    from cuda_init_guard._report import ranks
-
-    table = ranks.table(report)
-    width = max((len(row[0]) for row in table), default=0)
-    rows = [f"  {name:<{width}}{''.join(f'{c:>3}' for c in cells)}" for name, *cells in table]
-    return _section("Contexts:", [row.rstrip() for row in rows], style)
-
-
-def _section(heading: str, rows: list[str], style: Style) -> list[str]:
-    return [style.line(line) for line in (heading, *rows) if rows]
-
-
-def _limits(report: Report, style: Style) -> list[str]:
-    from cuda_init_guard._report import words
-
-    return [line for limit in words.limits(report) for line in _gap(limit, style)]
-
-
-def _gap(gap: str, style: Style) -> list[str]:
-    first, *output = gap.split("\n")
-    return [style.line(first, "error"), *(style.line(f"  | {line}") for line in output)]
-
-
-def _remarks(report: Report, style: Style) -> list[str]:
-    from cuda_init_guard._report import words
-
-    lines = [
-        line for gap in words.other_gaps(report) for line in _gap(f"not checked: {gap}", style)
-    ]
-    lines += map(style.line, words.tallies(report))
-    lines += [style.line(f"no longer matches: {entry}") for entry in report.unused]
-    for note in words.notes(report):
-        lines += style.wrapped("note: ", note, "dim")
-    return lines
-
-
-def _summary_line(report: Report, style: Style) -> str:
-    from cuda_init_guard._report import words
-
-    return style.line(
-        words.summary(report), "error" if report.status or report.cut_short else "good"
-    )
-
-
 def row(site: Site, width: int = WIDTH) -> str:
     return f"{site.location}  {_source(site, width)}".rstrip()
 
 
-def _tree(group: Group, firsts: Collection[object], style: Style) -> list[str]:
+def tree_of(group: Group, firsts: Collection[object], style: Style) -> list[str]:
     """The group's line, and then the rows below it. `firsts` are the places to mark as first."""
     root, level = Node(group.line), group.gravest.level
     shown, hidden = (group.findings, []) if style.verbose else _choose(group, firsts)

@@ -20,6 +20,7 @@ from cuda_init_guard._rules import Rule
 from cuda_init_guard._rules.fixes import (
     COUNT_ASSERT,
     DEFER,
+    STATELESS_COST,
     Fix,
     Kind,
     ask_stateless,
@@ -43,7 +44,9 @@ _AFTER_ENGINE = Kind("after-engine", "run {place} only after the engine has star
 _OUT_OF_BLOCK = Kind("out-of-block", "move {place} out of the block")
 _INTO_FIXTURE = Kind("into-fixture", "move {place} into a fixture")
 _SAFE_SKIP = Kind(
-    "safe-skip", "skip with a condition that leaves CUDA alone: pytest.mark.skipif({subject}, ...)"
+    "safe-skip",
+    "skip with a condition that leaves CUDA alone: pytest.mark.skipif({subject}, ...) "
+    + STATELESS_COST,
 )
 _UPGRADE = Kind("upgrade-torch", "upgrade to torch 2.4")
 # The gravest first.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from cuda_init_guard._model.touch import FORBIDDEN
@@ -52,7 +53,10 @@ class Fix(NamedTuple):
 
 
 DEFER = Kind("defer", "move {place} into the function that needs it")
-ASK_STATELESS = Kind("stateless", "ask cuda_init_guard.stateless.{subject}, which freezes nothing")
+STATELESS_COST = "(this makes cuda-init-guard a runtime dependency, and knows only NVIDIA's GPUs)"
+ASK_STATELESS = Kind(
+    "stateless", "ask cuda_init_guard.stateless.{subject}, which freezes nothing " + STATELESS_COST
+)
 USE_SHIELD = Kind("shield", "run with CUDA_INIT_GUARD=shield")
 DROP_PRELOAD = Kind(
     "drop-preload",
@@ -65,6 +69,7 @@ RESTART_KERNEL = Kind(
     aside=True,
 )
 
+_ROCM = r"rocm|gcnarch|(?<![a-z])(hip|amd|mi[23]\d\d)(?![a-z])|gfx\d"
 _STATELESS_CALLS = {
     "device_count": "device_count()",
     "is_available": "is_available()",
@@ -91,7 +96,10 @@ def stateless_call(finding: Finding) -> str:
     is_direct = not inside or inside[0].function == name
     # Of a GPU's properties, `stateless` gives only its capability.
     fits = name != "get_device_properties" or any(w in culprit.source for w in (".major", ".minor"))
-    usable = is_direct and fits and _is_editable(finding) and finding.vendor != "amd"
+    # Such a line is meant for AMD's GPUs too, wherever it runs now.
+    words = " ".join(f"{site.source} {site.function}" for site in (culprit, *finding.entries))
+    for_amd = finding.vendor == "amd" or re.search(_ROCM, words.lower())
+    usable = is_direct and fits and _is_editable(finding) and not for_amd
     return _STATELESS_CALLS.get(name, "") if usable else ""
 
 

@@ -20,6 +20,7 @@ class _Sightings:
         self.effects = shown.effects
         # Accepted in the process or not -> the lines by which such sightings came.
         self.entries: dict[bool, dict[tuple[str, int], Site]] = {True: {}, False: {}}
+        self.next_entries: dict[tuple[str, int], Site] = {}
         self.count = 0
         self.first = False
 
@@ -32,6 +33,7 @@ class _Sightings:
             known, place = self.entries[finding.accepted_by in IN_PROCESS], (site.path, site.line)
             if place not in known or site.file < known[place].file:
                 known[place] = site
+        self.next_entries |= {(site.path, site.line): site for site in finding.next_entries}
         self.count += count
         self.first |= finding.first
 
@@ -40,7 +42,9 @@ class _Sightings:
         totals = {"count": self.count, "first": self.first, "effects": self.effects}
         known = self.entries[self.shown.accepted_by in IN_PROCESS]
         entries = [site for _, site in sorted(known.items())]
-        return replace(self.shown, processes=processes, entries=entries, **totals)  # type: ignore[arg-type]
+        later = [site for place, site in sorted(self.next_entries.items()) if place not in known]
+        totals |= {"entries": entries, "next_entries": later}
+        return replace(self.shown, processes=processes, **totals)  # type: ignore[arg-type]
 
 
 class Merger:
@@ -55,7 +59,8 @@ class Merger:
         if key not in self._by_file:
             self._by_file[key] = _Sightings(finding)
         self._by_file[key].add(finding, count)
-        self._by_file[key].processes.add(process)
+        if count:  # Else it only adds to what others saw.
+            self._by_file[key].processes.add(process)
 
     def findings(self) -> list[Finding]:
         merged: dict[tuple[_Line, int], _Sightings] = {}

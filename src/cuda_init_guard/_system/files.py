@@ -3,6 +3,7 @@
 import codecs
 import os
 import stat
+from contextlib import suppress
 
 from cuda_init_guard._base import SetupError
 
@@ -18,14 +19,15 @@ def decode(path: str, data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write(path: str, text: str) -> None:
+def write(path: str, content: str | bytes) -> None:
     """Readers see the old content or the new, never a part."""
+    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     is_stream = path.startswith(("/dev/std", "/dev/fd/")) or not os.path.isfile(path)
     if os.path.exists(path) and is_stream:  # A pipe or /dev/stdout must not be replaced.
-        append(path, text)
+        append(path, data.decode())
         return
     try:
-        _replace(os.path.realpath(path), text.encode("utf-8", "backslashreplace"))
+        _replace(os.path.realpath(path), data)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
 
@@ -47,7 +49,10 @@ def _replace(path: str, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         if os.path.exists(path):
-            os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
+            old = os.stat(path)
+            with suppress(OSError, AttributeError):  # As root in a container, or on Windows.
+                os.chown(draft, old.st_uid, old.st_gid)
+            os.chmod(draft, stat.S_IMODE(old.st_mode))
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):

@@ -1,11 +1,15 @@
 """The report as one page, which has no script and needs no network."""
 
+import os
+import shlex
+import sys
 from collections import deque
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from itertools import groupby
+from time import strftime
 
-from cuda_init_guard._model.finding import Finding, Site
+from cuda_init_guard._model.finding import Finding, Process, Site
 from cuda_init_guard._model.report import Remedy, Report
 from cuda_init_guard._report import advice, groups, words
 from cuda_init_guard._report.groups import Group, Node, Place, place
@@ -23,6 +27,7 @@ from cuda_init_guard._report.html.markup import (
     line,
     link,
     location,
+    named,
     package,
     preformatted,
     section,
@@ -46,6 +51,13 @@ _MOST_GAPS, _MOST_FINDINGS, _MOST_ITEMS = 6, 5, 10
 _MOST_OPEN, _MOST_LINES, _MOST_REASONS, _MOST_CULPRITS = 3, 10, 3, 3
 _OUTER_STEPS, _INNER_STEPS = 20, 40  # A deeper tree is unreadable, and browsers flatten it.
 _MOST_BRANCHES, _MOST_ROWS = 8, 24
+
+
+def stamp(report: Report) -> None:
+    """A page is read later, by somebody who did not see the run."""
+    command = [os.path.basename(sys.executable), *sys.orig_argv[1:]]
+    report.conditions.setdefault("command", shlex.join(command))
+    report.conditions["time"] = strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def render(report: Report) -> str:
@@ -72,20 +84,31 @@ def _verdict(report: Report) -> Markup:
         tag("p.command", tag("code", command)) if command else "",
     )
     gaps = [_gap(label, gap) for label, gap in _unseen(report)]
-    return joined(header, folded(gaps, _MOST_GAPS, "gaps") if gaps else "")
+    failed: dict[str, list[Process]] = {}
+    for lane in (lane for lane in report.lanes if lane.failure):
+        failed.setdefault(lane.failure, []).append(lane.process)
+    gaps += [_gap(f"{named(who).capitalize()} failed", error) for error, who in failed.items()]
+    if not gaps:
+        return header
+    advised, *settings = words.to_get_past(report) or [words.next_step(report)]
+    block = preformatted("\n".join(settings)) if settings else ""
+    step = tag("div.gap.step-next", tag("p", tag("b", "Next step: "), advised), block)
+    return joined(header, folded(gaps, _MOST_GAPS, "gaps"), step if _unseen(report) else "")
 
 
 def _title(report: Report) -> str:
     if lines := words.lines_to_change(report.failing):
         also = ", and not everything was checked" if _unseen(report) else ""
         return f"{advice.counted(len(lines), 'line')} to change{also}"
+    if report.fails_unused:
+        return "The baseline is out of date"
     if _unseen(report):
         return "Not everything was checked"
     return "Nothing fails" if report.findings else "No findings"
 
 
 def _tone(report: Report) -> str:
-    if report.failing:
+    if report.failing or report.fails_unused:
         return ERROR
     if _unseen(report) or not all(finding.allowed for finding in report.findings):
         return WARNING
@@ -111,7 +134,7 @@ def _gap(label: str, gap: str) -> Markup:
 
 def _changes(report: Report) -> str:
     lines: dict[Place, list[Group]] = {}
-    for group in groups.by_line(words.to_act_on(report)):
+    for group in words.by_line(words.to_act_on(report)):
         lines.setdefault(place(group.line), []).append(group)
     if not lines:
         return ""
@@ -141,7 +164,14 @@ def _reason(group: Group) -> Markup:
         ("Where", folded(culprits, _MOST_CULPRITS, "lines") if culprits else ""),
         ("Shield", advice.unshielded(*group.findings)),
         ("Fix", tag("p.fix", advice.fix(*group.findings))),
+        ("Next", _next_lines(group.next_lines)),
     )
+
+
+def _next_lines(sites: list[Site]) -> str:
+    lines = [tag("p", tag("mark", line(site))) for site in sites]
+    said = tag("p", sentence(words.takes_over(len(sites))))
+    return joined(said, folded(lines, _MOST_LINES, "lines")) if sites else ""
 
 
 def _accepting(report: Report) -> str:
@@ -163,7 +193,7 @@ class _Marks:
 
 
 def _tree(report: Report) -> str:
-    root, chains = Node(groups.UNKNOWN_HOPS), groups.chains_of(report)
+    root, chains = Node(groups.UNKNOWN_HOPS), words.chains_of(report)
     own = set(words.lines_to_change(words.to_act_on(report)))
     marks = _Marks(own, groups.first_to_freeze(report.findings))
     for finding in sorted(report.findings, key=gravity):
@@ -344,4 +374,6 @@ def _remarks(report: Report) -> Markup:
 
 def _remedy(remedy: Remedy) -> Markup:
     left = f" ({advice.counted(remedy.errors_left, 'error')} left)" if remedy.errors_left else ""
-    return joined(tag("b", remedy.result), " ", tag("code", remedy.action), left)
+    return joined(
+        tag("b", remedy.result), " ", tag("code", remedy.action), left, words.proof(remedy)
+    )

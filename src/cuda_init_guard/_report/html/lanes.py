@@ -127,7 +127,7 @@ def _likeness(member: _Member, fold: bool) -> Hashable:
     """GPUs and the values written differ from rank to rank, and are shown for each."""
     lane = member.lane
     seen = [(f.rule, f.allowed, _at(f.culprit), _at(f.trigger), _at(f.use)) for f in lane.findings]
-    return None if fold else lane.process, member.inherited, *seen
+    return None if fold else lane.process, member.inherited, lane.failure, *seen
 
 
 def _at(site: Site | None) -> Place | None:
@@ -197,7 +197,8 @@ def _judged(report: Report) -> list[Lane]:
 def _gravity(story: Story) -> int:
     steps = [step for member in (story, *story.forks) for step in member.steps]
     harms = [finding for step in steps if step.kind == HARM for finding in step.findings]
-    return TONES.index(tone(*harms))
+    has_failed = any(lane.failure for member in (story, *story.forks) for lane in member.lanes)
+    return 0 if has_failed else TONES.index(tone(*harms))
 
 
 def _family(parent: Story, shows_host: bool) -> Markup:
@@ -246,7 +247,9 @@ def _heading(story: Story, is_fork: bool, shows_host: bool) -> Markup:
         facts.append(f"on {len(hosts)} hosts")
     elif shows_host and not is_fork:
         facts.append(f"on {hosts[0]}")
-    title = tag("h3", name), " ", tag("span.count", ", ".join(facts))
+    title = [tag("h3", name), " ", tag("span.count", ", ".join(facts))]
+    if failure := story.lanes[0].failure:
+        title += [tag("span.badge.error", "failed"), tag("p.failure", failure)]
     return tag("div.lane.fork" if is_fork else "div.lane", *title, _gpus(story))
 
 

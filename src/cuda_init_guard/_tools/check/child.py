@@ -1,25 +1,40 @@
 """The process in which one import is checked. `child FOLDER` does the job in that folder."""
 
 import ast
+import importlib
 import linecache
 import os
 import sys
 import time
+import traceback
 from _thread import get_ident
+from collections.abc import Mapping
 from contextlib import suppress
-from importlib import import_module
-from types import ModuleType
+from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
+from types import CodeType, ModuleType
+from typing import Any
 
 from cuda_init_guard._audit import records
 from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._model.touch import Touch
-from cuda_init_guard._process import Session, install
+from cuda_init_guard._process import Session, blame, install
 from cuda_init_guard._rules import RULES
-from cuda_init_guard._system.frames import capture, is_importing, package_of
-from cuda_init_guard._tools.check import errors, jobs, server
+from cuda_init_guard._system.frames import (
+    GUARD,
+    GUARD_FOLDER,
+    Frame,
+    Stack,
+    capture,
+    is_importing,
+    origin,
+    package_of,
+)
+from cuda_init_guard._tools.check import jobs, server
+from cuda_init_guard._tools.check.graph import Recorder
 from cuda_init_guard._tools.check.jobs import Job, Result, prefixes
 from cuda_init_guard._tools.launch import GUARD_VARIABLES
-from cuda_init_guard._watch import namespace_of
+from cuda_init_guard._watch import namespace_of, replace
 
 _CODE_FILE, _AT_LAST_STATEMENT = "<string>", "__at_last_statement__"
 _THREAD_SECONDS = 0.5
@@ -35,7 +50,25 @@ def _arm(job: Job) -> Session:
     session.wake().findings.checked_packages = tuple(job.packages)
     sys.path[:], sys.argv[:] = job.path or sys.path, ["-c"]
     sys.modules.update(dict.fromkeys(job.blocked))  # type: ignore[arg-type]  # None: unimportable.
+    if job.drafts:
+        _run_drafts(job.drafts)
     return session
+
+
+def _run_drafts(drafts: Mapping[str, str]) -> None:
+    """A drafted module keeps its own path, and its bytecode file is neither read nor written."""
+    get_code = SourceFileLoader.get_code
+
+    def get_draft(loader: Any, name: str) -> CodeType | None:
+        if not (draft := drafts.get(os.path.realpath(loader.path))):
+            return get_code(loader, name)
+        source, path = loader.get_data(draft), loader.path
+        lines = [f"{line}\n" for line in decode_source(source).split("\n")]
+        linecache.cache[path] = len(source), None, lines, path
+        return compile(source, path, "exec", dont_inherit=True)
+
+    replace(SourceFileLoader, "get_code", get_draft)
+    replace(blame, "_source", linecache.getline)  # It would quote the file, and not the draft.
 
 
 def _is_loaded(name: str) -> bool:
@@ -46,7 +79,7 @@ def _import(module: str) -> None:
     """In a copy, a module may be loaded although a package above it is not."""
     for name in prefixes(module):
         if not _is_loaded(name):
-            import_module(name)
+            importlib.import_module(name)
 
 
 def _execute(code: str) -> None:
@@ -60,7 +93,7 @@ def _execute(code: str) -> None:
     try:
         exec(compile(tree, _CODE_FILE, "exec", dont_inherit=True), vars(main))
     except SystemExit as error:
-        in_import = [f.function for f in errors.stack_of(error)].count("<module>") > 1
+        in_import = [f.function for f in _stack_of(error)].count("<module>") > 1
         if error.code not in (None, 0) or in_import or _AT_LAST_STATEMENT not in vars(main):
             raise
 
@@ -75,9 +108,9 @@ def _threads_end() -> bool:
     return True
 
 
-def _do(session: Session, job: Job, folder: str) -> Result:
+def _do(session: Session, recorder: Recorder, job: Job, folder: str) -> Result:
     session.configure(session.settings.changed(journal=os.path.join(folder, jobs.JOURNAL)))
-    guard, pid, variables = session.wake(), os.getpid(), _torch_variables()
+    guard, pid, variables = session.wake(), os.getpid(), dict(os.environ)
     if job.traced:
         guard.native.trace(frozenset(job.traced))
     error = missing = ""
@@ -85,9 +118,9 @@ def _do(session: Session, job: Job, folder: str) -> Result:
         _import(job.module) if job.module else _execute(job.code)
     except BaseException as raised:
         sys.settrace(None)
-        error, missing = errors.describe(raised), errors.missing_module(raised)
+        error, missing = _describe(raised), _missing_module(raised)
         with suppress(Exception):  # The import may have closed the stream.
-            errors.show(raised)
+            _show(raised)
         if job.expect_failure:
             _record_failure(session, os.path.join(folder, jobs.FAILURE), raised)
     if not (error or _threads_end()):
@@ -101,12 +134,8 @@ def _do(session: Session, job: Job, folder: str) -> Result:
     if session.audit and session.audit.journal.failure:
         error, missing = error or f"OSError: {session.audit.journal.failure}", ""
     loaded = [name for name in job.below if all(map(_is_loaded, prefixes(name)))]
-    facts = "torch" in sys.modules, _torch_variables() != variables
+    facts = recorder.save(folder), recorder.has_configured(variables)
     return Result(error, missing, loaded, _package_paths(job), *facts)
-
-
-def _torch_variables() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if k.startswith(("TORCH_", "PYTORCH_"))}
 
 
 def _package_paths(job: Job) -> dict[str, list[str]]:
@@ -121,13 +150,60 @@ def _package_paths(job: Job) -> dict[str, list[str]]:
 
 
 def _record_failure(session: Session, folder: str, error: BaseException) -> None:
-    touch = Touch("import", (), errors.stack_of(error), {})
-    cause, findings = errors.describe(errors.causes(error)[-1]), session.wake().findings
+    touch = Touch("import", (), _stack_of(error), {})
+    cause, findings = _describe(_causes(error)[-1]), session.wake().findings
     journal = Writer(session.run, folder)
     found = (i for rule in RULES.values() for i in rule.failed_without_devices(touch, cause))
     for number, incident in enumerate(found):
         journal.append(finding=records.encode(findings.build(incident)), id=number)
     journal.end()
+
+
+def _describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:500]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def _show(error: BaseException) -> None:
+    told = traceback.TracebackException.from_exception(error)
+    hidden = GUARD_FOLDER, "<frozen importlib", importlib.__file__
+    told.stack[:] = [frame for frame in told.stack if not frame.filename.startswith(hidden)]
+    sys.stderr.writelines(told.format())
+
+
+def _missing_module(error: BaseException | None) -> str:
+    """The module whose absence is the error, also where a handler has only reworded it."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, ImportError) and error.name:
+            return str(error.name) if isinstance(error, ModuleNotFoundError) else ""
+        # Any other error in a handler is the handler's own fault.
+        error = error.__cause__ or (error.__context__ if isinstance(error, ImportError) else None)
+    return ""
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """Lazy modules wrap what an import raises."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause.__traceback__ and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _stack_of(error: BaseException) -> Stack:
+    lines: dict[Any, int] = {}
+    for link in _causes(error):
+        steps = dict(traceback.walk_tb(link.__traceback__))
+        catcher = next(iter(steps))
+        while catcher in lines:  # The cause's frames replace those of the `raise ... from`.
+            lines.popitem()
+        lines |= steps
+    stack = [
+        Frame(f.f_code.co_filename, line, f.f_code.co_name, f.f_globals.get("__name__", ""))
+        for f, line in lines.items()
+    ]
+    return [f for f in stack if not f.file.startswith(GUARD_FOLDER) and origin(f) != GUARD]
 
 
 def _leave_journal(session: Session) -> None:
@@ -139,12 +215,12 @@ def _leave_journal(session: Session) -> None:
 
 
 def _main(folder: str) -> None:
-    session = None
+    job = Job(*jobs.receive(folder, jobs.JOB))
+    session, recorder = _arm(job), Recorder(job.packages)
     while folder:
         job = Job(*jobs.receive(folder, jobs.JOB))
-        session = session or _arm(job)
-        result = _do(session, job, folder)
-        wanted = not result.error and len(result.loaded) < len(job.below)
+        result = _do(session, recorder, job, folder)
+        wanted = not result.error and (job.is_preload or len(result.loaded) < len(job.below))
         fork = server.faithful_fork(session) if wanted else None
         jobs.send(folder, jobs.RESULT, result._replace(serves=bool(fork)))
         if folder := server.serve(folder, fork) if fork else "":

@@ -3,22 +3,37 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from cuda_init_guard._audit import records
 from cuda_init_guard._audit.journal import SUFFIX, Writer
 from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._base import SetupError
-from cuda_init_guard._model.finding import Finding
+from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
+from cuda_init_guard._process.blame import Blame
 from cuda_init_guard._rules import absorber_of
 from cuda_init_guard._run import Run
 from cuda_init_guard._settings import Settings
-from cuda_init_guard._tools.check import optional
-from cuda_init_guard._tools.check.jobs import Outcome
+from cuda_init_guard._system.frames import Frame, is_within, package_of
+from cuda_init_guard._tools.check.graph import Graph, reaching
+from cuda_init_guard._tools.check.jobs import Outcome, running_module
 
 _NO_JOURNAL = "left no journal"
+_MOST_NAMED = 5
+
+
+class Checked(NamedTuple):
+    """A check's imports, their failed repeats without devices, and its report."""
+
+    outcomes: list[Outcome]
+    without_devices: list[Outcome]
+    report: Report
 
 
 def _journals(outcomes: Iterable[Outcome]) -> list[str]:
@@ -44,31 +59,104 @@ def gather(outcomes: Sequence[Outcome], settings: Settings, unlisted: Sequence[s
     failures: dict[str, list[Outcome]] = {}
     skipped: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
-        if optional.excuses(outcome, settings):
+        if _is_excused(outcome, settings):
             skipped.setdefault(outcome.result.missing, []).append(outcome)
         elif outcome.failure:
             failures.setdefault(outcome.result.missing or outcome.failure, []).append(outcome)
         elif not all(os.path.isdir(path) and os.listdir(path) for path in outcome.journals):
             failures.setdefault(_NO_JOURNAL, []).append(outcome._replace(failure=_NO_JOURNAL))
-    gaps = [*unlisted, *(f"{_named(failed)} {failed[0].failure}" for failed in failures.values())]
+    gaps = [*unlisted, *(f"{named(failed)} {failed[0].failure}" for failed in failures.values())]
     report.gaps += gaps
     if failures:
         report.program_failed()
-    report.skipped = [optional.sentence(*group) for group in skipped.items()]
+    report.skipped = [_needs(*group) for group in skipped.items()]
     report.notes += _late_touches(outcomes, settings)
     report.unchecked = bool(report.gaps)
-    if settings.journal:
-        _keep(_journals(outcomes), gaps, report.skipped, settings.journal)
+    if report.findings or settings.baseline:
+        graph = Graph(folder for outcome in outcomes for folder in outcome.folders)
+        _add_next_entries(report.findings, graph)
+        report.modules = graph.loaded if settings.baseline else None
     return report
 
 
-def _named(outcomes: Sequence[Outcome]) -> str:
+def leading(graph: Graph) -> Callable[[str], set[str]]:
+    """For a library's module, all that load it with no line of the user's in between."""
+    importers = graph.importers()
+
+    def is_library(name: str) -> bool:
+        return not graph.is_own(name)
+
+    return cache(lambda name: reaching(name, importers, is_library) if is_library(name) else set())
+
+
+def _add_next_entries(findings: list[Finding], graph: Graph) -> None:
+    """Python runs a module once, so a later import of it shows in no stack."""
+    leads_to = leading(graph)
+
+    @cache
+    def lines_into(module: str) -> list[Site]:
+        modules = leads_to(module)
+        lines = {
+            (name, line)
+            for name in filter(graph.is_own, modules)
+            for line, needed in graph.modules[name].imports
+            if needed in modules and not graph.is_own(needed)
+        }
+        return [_site(graph, *line) for line in sorted(lines)]
+
+    for finding in findings:
+        if finding.when and finding.entries:
+            lines = lines_into(running_module(finding))
+            finding.next_entries = [s for s in lines if not any(map(s.is_at, finding.entries))]
+
+
+def _site(graph: Graph, name: str, line: int) -> Site:
+    module = graph.modules[name]
+    site = Blame(os.getcwd()).site(Frame(module.file, line, "<module>", name, "<module>"), False)
+    return site._replace(source=module.sources[line][:200])
+
+
+def _is_excused(outcome: Outcome, settings: Settings) -> bool:
+    """`a` does not cover a missing `a.b`: `a` is there then, but broken or too old."""
+    missing = outcome.result.missing if outcome.failure else ""
+    covered = (fnmatchcase(missing, name) or is_within(name, missing) for name in settings.optional)
+    return bool(missing) and any(covered)
+
+
+def _needs(missing: str, outcomes: Sequence[Outcome]) -> str:
+    names = [outcome.job.module or "the code of -c" for outcome in outcomes]
+    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    needs = "need" if names[1:] else "needs"
+    return f"{', '.join(names[:_MOST_NAMED])}{more} {needs} {missing}, which is not installed."
+
+
+def past_failures(
+    outcomes: Sequence[Outcome], settings: Settings, recursive: bool
+) -> dict[str, list[str]]:
+    """The settings under which the imports that failed are no gap."""
+    failed = {o.job.module: o for o in outcomes if o.failure and not _is_excused(o, settings)}
+    missing, broken = set(), []
+    for module, outcome in failed.items():
+        name, parent = outcome.result.missing, module.rpartition(".")[0]
+        if name and package_of(name) not in outcome.job.packages:
+            missing.add(name)
+        elif recursive and parent and not any(is_within(parent, other) for other in failed):
+            broken.append(module)
+    # A list in the file is replaced, not added to.
+    lists = {
+        "optional": (settings.optional, sorted(missing)),
+        "exclude": (settings.exclude, broken),
+    }
+    return {key: [*old, *new] for key, (old, new) in lists.items() if new}
+
+
+def named(outcomes: Sequence[Outcome]) -> str:
     first = outcomes[0].job.statement.strip().replace("\n", "; ")[:80]
     return f"`{first}`" + (f" (and {len(outcomes) - 1} more)" if outcomes[1:] else "")
 
 
 def _line(finding: Finding) -> tuple[str, str, int]:
-    return absorber_of(finding.rule), finding.culprit.file, finding.culprit.line
+    return absorber_of(finding.rule), *finding.key[1:]
 
 
 def _attribute(findings: list[Finding], outcomes: Sequence[Outcome]) -> None:
@@ -105,16 +193,24 @@ def _forks(journals: list[str]) -> Iterator[int]:
                 yield header["pid"]
 
 
-def _keep(journals: list[str], gaps: list[str], notes: list[str], folder: str) -> None:
-    """`report` must learn from the folder alone what this check could not see."""
+def keep(checked: Checked, folder: str) -> None:
+    """`report` must learn from the folder alone what this check knows."""
+    journals, report = _journals([*checked.outcomes, *checked.without_devices]), checked.report
+    gaps, notes = report.gaps, report.skipped
     try:
         for journal in filter(os.path.isdir, journals):
             shutil.copytree(journal, folder, dirs_exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot write the journal {folder}: {error}") from None
     forks = list(_forks(journals))
-    if gaps or notes or forks:
+    later = [finding for finding in report.findings if finding.next_entries]
+    if gaps or notes or forks or later or report.modules:
         writer = Writer(Run.new(""), folder)
+        if report.modules:
+            writer.append(modules=sorted(report.modules))
+        for number, finding in enumerate(later):  # They add these lines, and no sighting.
+            writer.append(finding=records.encode(finding), id=number)
+            writer.append(count=0, id=number)
         for gap in gaps:
             writer.append(gap=gap)
         for note in notes:

@@ -3,10 +3,13 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from cuda_init_guard._model.finding import Finding
 
 JOB, RESULT, OUTPUT, PID, REQUESTS = "job.json", "result.json", "output.log", "pid", "requests"
-JOURNAL, FAILURE = "journal", "failure"
+JOURNAL, FAILURE, IMPORTS = "journal", "failure", "imports.json"
 
 
 class Job(NamedTuple):
@@ -21,6 +24,9 @@ class Job(NamedTuple):
     traced: Sequence[str] = ()
     expect_failure: bool = False  # An error is then a finding, journalled under FAILURE.
     below: Sequence[str] = ()  # Modules whose import would begin with this one.
+    is_preload: bool = False  # It is no check, and only loads a module for others.
+    file: str = ""  # The module's source, if that is known.
+    drafts: Mapping[str, str] = {}  # A source file -> the one whose text is run in its place.
 
     @property
     def statement(self) -> str:
@@ -34,8 +40,8 @@ class Result(NamedTuple):
     missing: str = ""  # The module for want of which it failed.
     loaded: Sequence[str] = ()  # Of those `below`.
     paths: Mapping[str, Sequence[str]] = {}  # The `__path__` of each checked package.
-    has_torch: bool = False
-    configures_torch: bool = False  # It set a variable that `import torch` may read.
+    seconds: Mapping[str, float] = {}  # What its slow imports took.
+    sets_variables: bool = False
     serves: bool = False  # It stays, and copies itself for each folder named in REQUESTS.
 
 
@@ -60,11 +66,16 @@ def prefixes(module: str) -> list[str]:
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
+def running_module(finding: "Finding") -> str:
+    """The module whose import made the touch."""
+    return next((s.module for s in reversed(finding.stack) if s.function == "<module>"), "")
+
+
 def send(folder: str, name: str, value: object) -> None:
     """The file appears whole."""
     path = os.path.join(folder, name)
     with open(f"{path}.part", "w", encoding="utf-8") as file:
-        json.dump(value, file)
+        file.write(json.dumps(value))
     os.replace(f"{path}.part", path)
 
 

@@ -47,6 +47,10 @@ def name_or_folder(text: str) -> str:
     )
 
 
+def is_excluded(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for each in patterns for glob in (each, f"{each}.*"))
+
+
 class Listing:
     """The packages and all below them. A name that is not found stays, for its check to explain."""
 
@@ -92,9 +96,16 @@ class Listing:
             self._locations[name] = found
         return self._locations[name]
 
+    def source(self, name: str) -> str:
+        """Where the module's source is, if it lies in a plain folder."""
+        parent, _, last = name.rpartition(".")
+        files = [os.path.join(folder, "__init__.py") for folder in self.locations(name) or ()]
+        folders = self.locations(parent) if parent else None
+        files += [os.path.join(folder, f"{last}.py") for folder in folders or ()]
+        return next(filter(os.path.isfile, files), "")
+
     def _walk(self, name: str, above: frozenset[str]) -> Iterator[str]:
-        globs = (glob for pattern in self._excluded for glob in (pattern, f"{pattern}.*"))
-        if name.endswith(".__main__") or any(fnmatchcase(name, glob) for glob in globs):
+        if name.endswith(".__main__") or is_excluded(name, self._excluded):
             return
         yield name
         if (locations := self.locations(name)) is None:

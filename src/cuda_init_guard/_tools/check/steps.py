@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from cuda_init_guard._settings import variable
-from cuda_init_guard._system import copies, keeper, platform
+from cuda_init_guard._system import platform
 from cuda_init_guard._tools.check import jobs
 from cuda_init_guard._tools.check.jobs import Job, Outcome, Result
 
@@ -28,10 +28,15 @@ class Step:
         self.job, self._timeout = job, timeout
         self.folder = tempfile.mkdtemp(dir=scratch)
         self.result: Result | None = None
-        self._deadline = time.monotonic() + timeout
+        self.journal = self._file(jobs.JOURNAL)
+        self.seconds = 0.0  # What its job took.
+        self._start = time.monotonic()
         self._timed_out = False
         self._status: int | None = None
-        self._requests = copies.open_pipe(self._file(jobs.REQUESTS)) if job.below else None
+        self._requests = None
+        if job.below or job.is_preload:  # A named pipe takes writes before its reader has come.
+            os.mkfifo(self._file(jobs.REQUESTS), 0o600)
+            self._requests = os.open(self._file(jobs.REQUESTS), os.O_RDWR)
         jobs.send(self.folder, jobs.JOB, job)
 
     def _file(self, name: str) -> str:
@@ -54,7 +59,8 @@ class Step:
         alive = self.is_alive()  # Asked first: a process may answer and end in between.
         with suppress(TypeError):
             self.result = Result(*jobs.receive(self.folder, jobs.RESULT))
-        self._timed_out = alive and time.monotonic() > self._deadline
+        self.seconds = time.monotonic() - self._start
+        self._timed_out = alive and self.seconds > self._timeout
         return bool(self.result) or not alive or self._timed_out
 
     def request(self, folder: str) -> None:
@@ -80,16 +86,16 @@ class Step:
 
 
 class Fresh(Step):
-    """A new interpreter, under a keeper that ends all its descendants."""
+    """A new interpreter, under a process that ends all its descendants."""
 
     def __init__(
         self, job: Job, scratch: str, timeout: float, variables: Mapping[str, str]
     ) -> None:
         super().__init__(job, scratch, timeout)
         # The journal is named now, so that it also holds what start-up hooks do.
-        journal = {variable("journal"): self._file(jobs.JOURNAL)}
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-S", keeper.__file__, self._file(jobs.OUTPUT), *_CHILD, self.folder],
+        journal = {variable("journal"): self.journal}
+        self._container = subprocess.Popen(
+            [*platform.CONTAINER, self._file(jobs.OUTPUT), *_CHILD, self.folder],
             env={**variables, **job.variables, **journal},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -98,17 +104,17 @@ class Fresh(Step):
         )
 
     def is_alive(self) -> bool:
-        return self._keeper.poll() is None
+        return self._container.poll() is None
 
     def close(self) -> None:
-        if self._keeper.stdin and not self._keeper.stdin.closed:
-            with suppress(ValueError):  # A keeper that was killed has printed nothing.
-                self._status = int(self._keeper.communicate(b"\n")[0])
+        if self._container.stdin and not self._container.stdin.closed:
+            with suppress(ValueError):  # One that was killed has printed nothing.
+                self._status = int(self._container.communicate(b"\n")[0])
         super().close()
 
 
 class Copy(Step):
-    """A process that begins where `base` ended. It lives under the keeper of its first base."""
+    """A process that begins where `base` ended. It ends with its first base at the latest."""
 
     base: Step
 
@@ -124,7 +130,7 @@ class Copy(Step):
 
     def close(self) -> None:
         if pid := self._pid or jobs.receive(self.folder, jobs.PID):
-            platform.kill_group(pid)
+            platform.end(lambda: [-pid], wait=False)
         super().close()
 
 
