@@ -29,7 +29,7 @@ def column(project, gpus):
     pairs = armed(torch, "import torchvision", ROUNDS)
     yield f"{ratio(pairs)}, {extra_memory(pairs)}"
     pairs = armed(torch, "import probes", ROUNDS)
-    assert "12 errors" in pairs[0][1].output
+    assert "to change" in pairs[0][1].output
     yield ratio(pairs)
     yield ratio(armed(torch, HOT_CALL, ROUNDS // 2), lambda s: float(s.output.split()[-1]))
 

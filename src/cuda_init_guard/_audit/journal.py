@@ -14,7 +14,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VERSION = 2
+    from cuda_init_guard._model.placement import Seat
+
+VERSION = 3
 SUFFIX = ".jsonl"
 MAX_RECORD_BYTES = 1 << 20
 # How a process ended. After REPLACED, another Python carries on under its pid.
@@ -89,6 +91,11 @@ class Writer:
         import json
 
         self._write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+
+    def seat(self, seat: "Seat") -> None:
+        from cuda_init_guard._audit import records
+
+        self.append(seat=records.encode_seat(seat))
 
     def end(self, how: str = EXITED) -> None:
         """Says that this process was watched to its end, and that no record is missing."""

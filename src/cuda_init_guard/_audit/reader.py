@@ -10,7 +10,9 @@ from cuda_init_guard._audit import records
 from cuda_init_guard._audit.evidence import Account, Doubt, doubts
 from cuda_init_guard._audit.journal import CRASHED, EXITED, MAX_RECORD_BYTES, SUFFIX, VERSION
 from cuda_init_guard._model.finding import Finding, Process
+from cuda_init_guard._model.placement import RANK
 from cuda_init_guard._model.report import Lane, Report
+from cuda_init_guard._rules import RULES
 from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._run import Run
 from cuda_init_guard._system.machine import host
@@ -50,6 +52,7 @@ class Reader:
         self._lanes: list[Lane] = []
         self._texts: dict[str, dict[str, None]] = {kind: {} for kind in _REMARKS}
         self._refused = False
+        self._modules: set[str] | None = None
         self._seen: set[tuple[str, str, int]] = set()
         self._conditions: dict[str, dict[str, None]] = {}
         self._decode = lru_cache(maxsize=128)(_decode)  # Ranks write identical lines.
@@ -119,7 +122,7 @@ class Reader:
                     f"is in journal format {header['journal']}, which is newer than this release "
                     f"reads ({VERSION}). Upgrade cuda-init-guard."
                 )
-            parent, forked = _optional_int(header.get("parent")), bool(header.get("forked"))
+            parent, forked = records.optional_int(header.get("parent")), bool(header.get("forked"))
             account = Account(str(header["host"]), int(header["pid"]), parent, forked)
         except _MALFORMED:
             self.gap(f"{path} is not a journal, or its first line is torn; it was not read.")
@@ -138,7 +141,7 @@ class Reader:
     def _read_process(self, lines: Iterator[bytes], path: str, account: Account) -> None:
         findings: dict[int, Finding] = {}  # A later record replaces an earlier one of its id.
         counts: dict[int, int] = {}
-        rank, gpus = None, []
+        rank, gpus, seat, failure = None, [], None, ""
         try:
             for number, line in enumerate(lines, 2):
                 if len(line) > MAX_RECORD_BYTES:
@@ -150,11 +153,15 @@ class Reader:
                     record = self._decode(line)
                     if "finding" in record:
                         findings[int(record["id"])] = record["finding"]
+                    elif "seat" in record:
+                        seat = records.decode_seat(record["seat"])
+                    elif "failure" in record:
+                        failure = str(record["failure"])
                     elif "count" in record:
                         counts[int(record["id"])] = int(record["count"])
                     elif (conditions := record.get("conditions")) is not None:
                         self._learn(conditions)
-                        rank = _optional_int(conditions.get("rank"))
+                        rank = records.optional_int(conditions.get("rank"))
                         gpus = [int(gpu) for gpu in conditions.get("cards", ())]
                         account.had_torch = "torch" in conditions
                         account.past_window = "reached" in conditions
@@ -168,8 +175,16 @@ class Reader:
             process = Process(account.host, account.pid, rank)
             for key, finding in findings.items():
                 self._merger.add(finding, process, counts.get(key, 1))
-            if findings or gpus:
-                self._lanes.append(Lane(process, account.parent, gpus, list(findings.values())))
+            if (
+                rank is not None
+                and not account.end
+                and self._is_alive
+                and not self._is_alive(account.pid)
+            ):
+                failure = failure or "killed"
+            if findings or gpus or failure:
+                found = list(findings.values())
+                self._lanes.append(Lane(process, account.parent, gpus, found, failure, seat))
 
     def _read_remark(self, record: dict[str, Any], account: Account) -> None:
         [(kind, value), *_] = record.items()
@@ -177,6 +192,8 @@ class Reader:
             self._texts[kind][str(value)] = None
         elif kind == "end":
             account.end = str(value)
+        elif kind == "modules":
+            self._modules = {*(self._modules or ()), *map(str, value)}
         elif kind == "fork":
             account.forks += 1
         elif kind == "child":
@@ -194,9 +211,27 @@ class Reader:
     def _learn(self, conditions: dict[str, Any]) -> None:
         for name, value in conditions.items():
             if value is not None and name not in ("rank", "cards"):
-                self._conditions.setdefault(name, {})[str(value)] = None
+                values = map(str, value if name == "substitutions" else [value])
+                self._conditions.setdefault(name, {}).update(dict.fromkeys(values))
+
+    def _compare_ranks(self) -> None:
+        """Adds what no rank can know alone. The ranks of a job on one host have one parent."""
+        jobs: dict[tuple[str, int | None], list[Lane]] = {}
+        for lane in self._lanes:
+            if lane.seat and lane.seat.role == RANK:
+                jobs.setdefault((lane.process.host, lane.parent), []).append(lane)
+        for ranks in jobs.values():
+            # A parent that ran one job after another has each number more than once.
+            if len({lane.process.rank for lane in ranks}) == len(ranks) > 1:
+                for lane, finding in [
+                    pair for rule in RULES.values() for pair in rule.among(ranks)
+                ]:
+                    if all(known.key != finding.key for known in lane.findings):
+                        lane.findings.append(finding)
+                        self._merger.add(finding, lane.process, 1)
 
     def report(self) -> Report:
+        self._compare_ranks()
         seen, found = self._conditions, self.doubts()
         # What torch could see counts for more than what the machine has.
         gpus = [kind for kind in _GPUS if kind in (seen.get("gpus") or seen.get("machine") or ())]
@@ -211,6 +246,7 @@ class Reader:
         gaps = [*self._texts["gap"], *(doubt.text for doubt in found if doubt.is_gap)]
         report = Report(conditions, self._merger.findings(), _shortened(notes), _shortened(gaps))
         report.unchecked, report.lanes = self._refused, self._lanes
+        report.modules, report.substitutions = self._modules, sorted(seen.get("substitutions", ()))
         report.cut_short = self._failure()
         report.limits_met = _shortened(list(self._texts["limit"]))
         report.notes += report.limits_met
@@ -240,10 +276,6 @@ def _decode(line: bytes) -> dict[str, Any]:
     if "finding" in record:
         record["finding"] = records.decode(record["finding"])
     return record
-
-
-def _optional_int(value: Any) -> int | None:
-    return None if value is None else int(value)
 
 
 def _shortened(texts: list[str]) -> list[str]:

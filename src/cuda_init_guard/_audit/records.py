@@ -1,14 +1,15 @@
-"""Findings as the journal stores them. docs/clusters.md describes the format."""
+"""Findings and seats as the journal stores them. docs/clusters.md describes the format."""
 
 from typing import Any
 
 from cuda_init_guard._model.finding import IN_CODE, IN_PROCESS, Finding, Site
+from cuda_init_guard._model.placement import Holding, Seat
 from cuda_init_guard._model.touch import Change, When
 from cuda_init_guard._rules import RULES
 from cuda_init_guard._rules.early import when_from_words
 
 _PLAIN = ("rule", "level", "call", "effects", "first", "changes", "when", "detail", "torch")
-_PLAIN_SINCE_2 = ("vendor", "unshielded")
+_PLAIN_SINCE_2 = ("vendor", "unshielded", "cause")
 _SITES = ("culprit", "entry", "trigger", "use")
 _SITE_LISTS = ("entries", "next_entries", "chain", "stack", "trigger_stack", "use_stack")
 
@@ -34,21 +35,52 @@ def decode(record: dict[str, Any]) -> Finding:
         call=str(record["call"]),
         effects=[str(effect) for effect in record["effects"]],
         first=bool(record["first"]),
-        culprit=_site(record["culprit"]),
+        culprit=decode_site(record["culprit"]),
         changes=[Change(str(name), old, new) for name, old, new in record["changes"]],
         when=When(*map(str, when)) if when else None,
         detail=str(record["detail"]),
         torch=record["torch"] and str(record["torch"]),
+        cause=str(record.get("cause", "")),
         vendor=str(record["vendor"]),
         unshielded=str(record["unshielded"]),
         accepted_by=accepted_by if accepted_by in IN_PROCESS else None,
         reason=reason and str(reason),
     )
     for name in _SITES:
-        setattr(finding, name, _site(record[name]) if record[name] else None)
+        setattr(finding, name, decode_site(record[name]) if record[name] else None)
     for name in _SITE_LISTS:
-        setattr(finding, name, [_site(site) for site in record.get(name, ())])
+        setattr(finding, name, [decode_site(site) for site in record.get(name, ())])
     return finding
+
+
+def encode_seat(seat: Seat) -> dict[str, Any]:
+    holdings = [
+        held._asdict() | {"if_stray": held.if_stray and encode(held.if_stray)}
+        for held in seat.holdings
+    ]
+    if_shared = seat.if_shared and encode(seat.if_shared)
+    return seat._asdict() | {"holdings": holdings, "if_shared": if_shared}
+
+
+def decode_seat(record: dict[str, Any]) -> Seat:
+    holdings = [
+        Holding(
+            int(held["gpu"]),
+            optional_int(held["physical"]),
+            str(held["uuid"]),
+            decode_site(held["opened_at"]) if held["opened_at"] else None,
+            optional_int(held["peak_memory"]),
+            decode(held["if_stray"]) if held["if_stray"] else None,
+        )
+        for held in record["holdings"]
+    ]
+    if_shared = decode(record["if_shared"]) if record["if_shared"] and holdings else None
+    own, group = optional_int(record["own_gpu"]), str(record["nccl_group"])
+    return Seat(str(record["role"]), holdings, own, group, if_shared)
+
+
+def optional_int(value: Any) -> int | None:
+    return None if value is None else int(value)
 
 
 def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +95,7 @@ def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _site(record: list[Any]) -> Site:
+def decode_site(record: list[Any]) -> Site:
     file, line, function, module, distribution, version, *rest = record
     named = [None if text is None else str(text) for text in (distribution, version)]
     place = str(file), int(line), str(function), str(module)

@@ -74,7 +74,8 @@ class Finding:
     use_stack: list[Site] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     when: When | None = None
-    detail: str = ""  # What a failed import raised.
+    detail: str = ""  # What a failed import raised, or which GPUs it is about.
+    cause: str = ""  # Which mistake it looks like.
     torch: str | None = None
     vendor: str = "nvidia"  # Or "amd".
     unshielded: str = ""  # Why the shield, which was on, could not prevent it.

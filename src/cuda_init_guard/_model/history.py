@@ -14,6 +14,7 @@ class Rank(NamedTuple):
 
     number: int
     local: int | None
+    on_host: int | None = None  # How many ranks torchrun or MPI has started here.
 
 
 class History:
@@ -26,10 +27,10 @@ class History:
         self.device_variables = device_variables  # Those that choose this vendor's GPUs.
         self.writes: dict[tuple[str, str | None], Stack] = {}
         self._for_children: dict[str, str | None] = {}
-        self.bad_fork: Stack | None = None  # In a poisoned child, the parent's stack at the fork.
+        self.bad_fork: Stack | None = None  # In a poisoned child, the parent's stack, if known.
         self.contexts: dict[int, Touch] = {}  # GPU -> the touch that opened a context on it.
-        self.chosen_gpu: int | None = None
-        self.rank: Rank | None = None
+        self.granted = variables.get("CUDA_VISIBLE_DEVICES")  # The list that it inherited.
+        self.choices: dict[int, Stack] = {}  # Of the main thread's `set_device`, the latest last.
         self.torch_version = (0, 0)
         self.initialized = False  # torch's own flag.
         self.driver_has_devices = False
@@ -77,5 +78,5 @@ class History:
         return None if old == new or for_child else Change(name, old, new)
 
     def forked(self, bad_fork: Stack | None) -> None:
-        self.bad_fork = self.bad_fork or bad_fork
-        self.contexts = {}
+        self.bad_fork = bad_fork if self.bad_fork is None else self.bad_fork
+        self.contexts, self.choices = {}, {}

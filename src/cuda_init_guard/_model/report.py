@@ -1,9 +1,12 @@
 """What a run found, as every format receives it."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Process
+
+if TYPE_CHECKING:
+    from cuda_init_guard._model.placement import Seat
 
 
 class Remedy(NamedTuple):
@@ -24,6 +27,7 @@ class Lane(NamedTuple):
     gpus: list[int]  # Those of its device list on which it holds a context.
     findings: list[Finding]
     failure: str = ""  # Such as "RuntimeError: ..." or "status 3".
+    seat: "Seat | None" = None  # Journals before version 3 have only `gpus`.
 
 
 @dataclass
@@ -45,6 +49,7 @@ class Report:
     lanes: list[Lane] = field(default_factory=list)  # Only processes with a finding or a GPU.
     limits: list[str] = field(default_factory=list)  # The gaps that are the simulator's limits.
     limits_met: list[str] = field(default_factory=list)  # Only notes, unless the program failed.
+    substitutions: list[str] = field(default_factory=list)  # What the simulator ran instead.
     cut_short: str = ""  # Such as "the command ended with status 3".
     skipped: list[str] = field(default_factory=list)  # Modules that need an `optional` one.
 

@@ -26,6 +26,8 @@ IN_SHIELD = "in-shield"
 
 ALLOWED, FORBID, SHIELD = "allowed", "forbid", "shield"  # The kinds of block.
 
+IN_FUNCTION = "in-function"  # The cause of an early touch whose line is in a function already.
+
 Effects = tuple[str, ...]
 Variables = Mapping[str, str | None]  # The value of each watched environment variable.
 
@@ -79,6 +81,7 @@ class Touch:
         self.covered = False  # The shield is on, and should answer it.
         self.refused = False  # The driver turned it down, as it does in a forked child.
         self.accepted: Acceptance | None = None  # Of its hazard alone: it can still do harm.
+        self.in_torchs_thread = False  # Its stack then begins with that of the thread's start.
         self.vendor = "nvidia"
         self.unshielded = ""
 
@@ -93,6 +96,7 @@ class Incident(NamedTuple):
     changes: Sequence[Change] = ()
     when: When | None = None
     detail: str = ""
+    cause: str = ""  # Which mistake it looks like, for the rule's advice.
 
 
 def only_counts(effects: Iterable[str]) -> bool:

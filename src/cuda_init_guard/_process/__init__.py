@@ -11,7 +11,7 @@ from _thread import get_ident
 
 from cuda_init_guard._run import FULL, RUN_VARIABLE, Run
 from cuda_init_guard._settings import Settings, load_for_program, switched_on
-from cuda_init_guard._watch import switching
+from cuda_init_guard._watch import Replacement, hook, switching, take_off
 from cuda_init_guard._watch.imports import ImportWatch
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ _hook_ran = _follows_forks = False
 
 
 class Session:
-    """Until torch, ctypes or an extension loads nothing can touch CUDA, and the guard sleeps."""
+    """The guard sleeps until torch, ctypes or an extension loads, or the device list changes."""
 
     def __init__(self, settings: Settings, run: Run, *, temporary: bool = False) -> None:
         self.settings, self.run = settings, run
@@ -39,6 +39,8 @@ class Session:
         self._guards: list[Guard] = []  # Threads may each make one. The first is the one.
         self._waking: set[int] = set()
         self._exported: dict[str, str | None] = {}  # Each variable's earlier value.
+        self._asleep: list[Replacement] = []
+        self._pid, self._forking = os.getpid(), set[int]()
         self._ended = self._cannot_wake = False
 
     @property
@@ -52,6 +54,10 @@ class Session:
         late = "torch" in sys.modules or "ctypes" in sys.modules
         if not self.imports.install() or late or ":" in self.settings.until:
             self.wake()
+        else:
+            self._asleep = hook(
+                os, {"putenv": self._wake_for_write, "unsetenv": self._wake_for_write}
+            )
         return self
 
     def configure(self, settings: Settings) -> None:
@@ -86,16 +92,23 @@ class Session:
             try:
                 from cuda_init_guard._process.guard import Guard
 
-                guard = Guard(self.settings, self.run, self.imports, temporary=self.temporary)
+                guard = Guard(
+                    self.settings,
+                    self.run,
+                    self.imports,
+                    self._notice_fork,
+                    temporary=self.temporary,
+                )
                 self._guards.append(guard)
                 if guard is self._guards[0]:
                     _follow_forks()
+                    take_off(self._asleep)
                     guard.start(self.audit)
             finally:
                 self._waking.discard(get_ident())
         return self._guards[0]
 
-    def _wake_inside_import(self) -> None:
+    def _wake_safely(self) -> None:
         if self._guards or self._cannot_wake or get_ident() in self._waking:
             return
         try:
@@ -111,26 +124,39 @@ class Session:
             if self.audit:
                 self.audit.remark("gap", text)
 
+    def _wake_for_write(self, write: "Any", /, *args: "Any") -> None:
+        """The line that sets the device list often comes before torch is imported."""
+        if args[:1] in (("CUDA_VISIBLE_DEVICES",), (b"CUDA_VISIBLE_DEVICES",)):
+            self._wake_safely()
+        (getattr(os, write.__name__) if self._guards and not self._asleep else write)(*args)
+
     def _before_import(self, name: str, native: bool) -> None:
+        self._notice_fork()
         if native or name == "torch":
-            self._wake_inside_import()
+            self._wake_safely()
         if self._guards:
             self._guards[0].native.probe()
 
     def _after_import(self, name: str, file: str) -> None:
         if name == "ctypes":
-            self._wake_inside_import()
+            self._wake_safely()
         if self.audit:
             self.audit.imported(name)
         if self._guards:
             self._guards[0].imported(name, file)
 
     def at_fork(self, event: str) -> None:
+        (self._forking.add if event == "forking" else self._forking.discard)(get_ident())
         if event == "in_child":
-            self._ended = False
+            self._pid, self._ended = os.getpid(), False
             self.imports.forked()
         for part in filter(None, (self.audit, self.guard)):
             getattr(part, event)()
+
+    def _notice_fork(self) -> None:
+        """A fork that C code makes, as uWSGI's is, runs none of Python's hooks."""
+        if self._pid != os.getpid() and not self._ended and get_ident() not in self._forking:
+            _at_fork("in_child")
 
     def look_back(self, *, ask_driver: bool = True) -> None:
         """The last look, before something that may be the end."""
@@ -141,6 +167,7 @@ class Session:
 
     def end(self, how: str = "exit", *, concluding: bool = True, at_once: bool = False) -> int:
         """Returns the status that the verdict asks for. `at_once` neither waits nor asks CUDA."""
+        self._notice_fork()
         if self._ended:
             return 0
         self._ended = True
@@ -152,8 +179,8 @@ class Session:
         return self.conclude(self, not at_once) if self.conclude and concluding else 0
 
     def resume(self) -> None:
-        """For an end that did not come, as when an exec fails."""
-        self._ended = False
+        """For an end that did not come, as when an exec fails. A copy goes on as the original."""
+        self._pid, self._ended = os.getpid(), False
         if self.guard:
             self.guard.configure(self.settings, self.run, self.audit)
         if self.audit:
@@ -168,6 +195,7 @@ class Session:
         if self.audit:
             self.audit.close()
         self.imports.remove()
+        take_off(self._asleep)
         for name, value in self._exported.items():
             if value is None:
                 os.environ.pop(name, None)

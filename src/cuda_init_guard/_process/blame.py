@@ -7,7 +7,7 @@ import tokenize
 from itertools import groupby, islice, takewhile
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._model.touch import Incident, Touch
+from cuda_init_guard._model.touch import IN_FUNCTION, Incident, Touch
 from cuda_init_guard._rules import RULES
 from cuda_init_guard._system.frames import (
     GUARD,
@@ -46,6 +46,7 @@ class Blame:
         first = min(_bootstrap_frames(stack), culprit)
         own = [index for index in range(first, culprit + 1) if self._is_own(stack[index])]
         to_move = self.line_to_move(stack[: culprit + 1])
+        in_function = to_move and to_move.function != "<module>" and not to_move.is_class_body
         return Finding(
             rule=incident.rule,
             level=rule.level(touch.effects),
@@ -64,6 +65,7 @@ class Blame:
             changes=list(incident.changes),
             when=incident.when,
             detail=incident.detail,
+            cause=IN_FUNCTION if incident.when and in_function else incident.cause,
             torch=torch,
             vendor=touch.vendor,
             unshielded=touch.unshielded,

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from cuda_init_guard._watch.blocks import Block
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _MOST_REMARKS = 1000
 PRINTED = ".printed"
 
@@ -89,8 +91,7 @@ class Findings:
 
     def forked(self) -> None:
         self.raised, self._remarks = False, {}
-        for own in ("cards", "peak_memory"):
-            self._conditions.pop(own, None)
+        self._conditions.pop("cards", None)
         self.learn()
 
     # Findings.
@@ -210,7 +211,7 @@ class Findings:
         """It is kept, since a process leaves its group before it ends."""
         number = _number(*_RANK_VARIABLES)
         if (number := _rank_in_group() if number is None else number) is not None:
-            self._rank = Rank(number, _number("LOCAL_RANK"))
+            self._rank = Rank(number, _number(*_LOCAL_RANKS), _number(*_LOCAL_SIZES))
         return self._rank
 
     def learn(self, **conditions: Any) -> None:

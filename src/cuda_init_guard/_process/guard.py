@@ -25,6 +25,7 @@ from cuda_init_guard._watch.window import Window
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from cuda_init_guard._audit.process import Audit
@@ -41,13 +42,21 @@ class Guard:
     """Makes the parts, and passes imports, forks and writes on to them."""
 
     def __init__(
-        self, settings: Settings, run: Run, imports: ImportWatch, *, temporary: bool
+        self,
+        settings: Settings,
+        run: Run,
+        imports: ImportWatch,
+        notice_fork: Callable[[], None],
+        *,
+        temporary: bool,
     ) -> None:
         variables = *DEVICE_VARIABLES, *READ_ONCE_VARIABLES
         self._environment = EnvironmentWatch(variables, self.look, self._wrote)
         self.findings = Findings(settings, run, temporary=temporary)
         self.window = Window(imports, self._close_window)
-        self.judge = Judge(dict(self._environment.values), self.window, self.findings, self._rewire)
+        self.judge = Judge(
+            dict(self._environment.values), self.window, self.findings, self._rewire, notice_fork
+        )
         self.native = NativeCalls(self.judge)
         self._libraries: Libraries = Libraries(
             self.judge, lambda: self.native, self._environment.catch_up
@@ -94,6 +103,8 @@ class Guard:
         self._environment.remove()
         self.native.stop()
         take_off(self._error_hooks)
+        if self.judge.placing:
+            self.judge.placing.stop()
         if self.findings.temporary and self._libraries.shield:
             self._libraries.shield.outlive_guard()
 
@@ -110,8 +121,8 @@ class Guard:
             self.native.stop()
         with suppress(EarlyCudaInitError):
             self._safely(self.native.finish, ask_driver)
-            self._safely(self.judge.placed)
-        self._error_seen(getattr(sys, "last_value", None) or sys.exc_info()[1])
+            self._safely(self.judge.placed, True, ask_driver)
+        self._error_seen(getattr(sys, "last_value", None) or sys.exc_info()[1], ask_driver)
         self._safely(self._check_watchers)
         self._safely(self.findings.flush)
 
@@ -193,7 +204,12 @@ class Guard:
     def in_child(self) -> None:
         self.findings.forked()
         self.window.forked()
-        self._safely(self.judge.forked, self._fork_stacks.pop(get_ident(), None))
+        poisoned = POISONS_FORK in self.judge.history.frozen_by
+        # A fork that was made in C has left no stack.
+        stack = self._fork_stacks.pop(get_ident(), [] if poisoned else None)
+        if poisoned:
+            self._safely(self.judge.reach, FORK)
+        self._safely(self.judge.forked, stack)
         if self.judge.history.bad_fork is not None and not self._error_hooks:
             self._safely(self._watch_errors)
 
@@ -210,12 +226,14 @@ class Guard:
 
         self._error_hooks.append(replace(TracebackException, "__init__", describe))
 
-    def _error_seen(self, error: BaseException | None) -> None:
+    def _error_seen(self, error: BaseException | None, ask_driver: bool = True) -> None:
         trace = error and error.__traceback__
-        if not trace or self.judge.history.bad_fork is None or self.judge.is_busy():
+        if not trace or self.judge.is_busy():
             return
         while trace.tb_next:
             trace = trace.tb_next
         touch = self.judge.plain_touch("raise", (), capture(trace.tb_frame))
         with suppress(EarlyCudaInitError):
-            self._safely(self.judge.ask, FORK, "raised", touch, error, self.judge.history)
+            self._safely(self.judge.failed, touch, error, ask_driver)
+            if self.judge.history.bad_fork is not None:
+                self._safely(self.judge.ask, FORK, "raised", touch, error, self.judge.history)

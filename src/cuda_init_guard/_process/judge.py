@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from _thread import _local
+from _thread import _local, get_ident
 from contextlib import suppress
 
 from cuda_init_guard._base import EarlyCudaInitError
@@ -24,9 +25,15 @@ from cuda_init_guard._model.touch import (
     only_counts,
 )
 from cuda_init_guard._rules import CONTEXT, RULES, START, WRITE, rules_from
-from cuda_init_guard._runtimes import CUDA_VARIABLES, parse_version
-from cuda_init_guard._system.frames import GUARD_FOLDER, culprit_index, frames_from
+from cuda_init_guard._runtimes import (
+    CUDA_VARIABLES,
+    ESCAPE_VARIABLE,
+    is_loader_worker,
+    parse_version,
+)
+from cuda_init_guard._system.frames import GUARD_FOLDER, capture, culprit_index, frames_from
 from cuda_init_guard._system.interruptions import is_handler, pass_on_interruption
+from cuda_init_guard._system.machine import list_entries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +42,7 @@ if TYPE_CHECKING:
 
     from cuda_init_guard._model.touch import Effects, Incident, Variables
     from cuda_init_guard._process.findings import Findings
+    from cuda_init_guard._process.placing import Placing
     from cuda_init_guard._rules import Rule
     from cuda_init_guard._runtimes import Library
     from cuda_init_guard._system.frames import Stack
@@ -42,6 +50,7 @@ if TYPE_CHECKING:
     from cuda_init_guard._watch.window import Window
 
 
+_ABOUT_GPUS = ("nvalid device", "INVALID_DEVICE", "ncclInvalidUsage")  # Parts of errors' texts.
 _BLOCKS = "cuda_init_guard._watch.blocks"
 
 
@@ -55,15 +64,21 @@ class Judge:
     """The only writer of the history. It knows nothing of how a touch was seen."""
 
     def __init__(
-        self, variables: Variables, window: Window, findings: Findings, changed: Callable[[], None]
+        self,
+        variables: Variables,
+        window: Window,
+        findings: Findings,
+        changed: Callable[[], None],
+        notice_fork: Callable[[], None],
     ) -> None:
         """`changed` is called whenever what is worth watching may have changed."""
         self.history = History(variables, CUDA_VARIABLES)
         self.window, self.findings = window, findings
         self.running = True
+        self.placing: Placing | None = None
         # None until a block is first entered. One may be open already, around install().
         self.blocks: Blocks | None = getattr(sys.modules.get(_BLOCKS), "blocks", None)
-        self._changed = changed
+        self._changed, self._notice_fork = changed, notice_fork
         self._stages: set[str] = set()
         self._rules: list[Rule] = []
         self._first = [True]  # Popped by the first touch; a pop is atomic.
@@ -75,6 +90,7 @@ class Judge:
     def safely(self, action: Callable[..., Any], *args: Any) -> Any:
         """Runs the guard's code. A fault in it becomes a gap, not the program's crash."""
         try:
+            self._notice_fork()
             return self.as_one_touch(action, args, {}) if self.running else None
         except EarlyCudaInitError:
             raise
@@ -117,7 +133,10 @@ class Judge:
     @property
     def needs_calls(self) -> bool:
         """Whether a library's call could be a finding now."""
-        return self._may_be_early or any(rule.is_waiting(self.history) for rule in self._rules)
+        if self._may_be_early or any(rule.is_waiting(self.history) for rule in self._rules):
+            return True
+        # uWSGI's master forks in C, so no hook could put the wrappers back on in a worker.
+        return bool(getattr(sys.modules.get("uwsgi"), "worker_id", lambda: 1)() == 0)
 
     @property
     def needs_uses(self) -> bool:
@@ -252,25 +271,12 @@ class Judge:
     def driver_seen(self, *, has_devices: bool) -> None:
         self.history.driver_has_devices = has_devices
 
-    def chose(self, gpu: int | None) -> bool:
-        """Whether the process has moved to another GPU."""
-        if moves := gpu is not None and gpu != self.history.chosen_gpu:
-            self.history.chosen_gpu = gpu
-        return moves
-
-    def opened(self, gpu: int, touch: Touch) -> None:
-        self.history.opened(gpu, touch)
-        self.findings.learn(cards=sorted(self.history.contexts))  # The journal's name for them.
-        self.placed()
-
-    def placed(self) -> None:
-        if self.history.contexts:
-            self.history.rank = self.findings.rank
-            self.ask(CONTEXT, "placed", self.history)
-
     def wrote(self, name: str, value: str | None, stack: Stack) -> None:
         self.history.wrote(name, value, stack)
         self.reach(WRITE)
+        granted = list_entries(self.history.granted or "") if name == CUDA_VARIABLES[0] else []
+        if granted and (value is None or not set(list_entries(value)) <= set(granted)):
+            self._placing().tell_children()
         self._changed()
 
     def started_child(self) -> None:
@@ -280,7 +286,60 @@ class Judge:
     def forked(self, bad_fork: Stack | None) -> None:
         """In the child. `bad_fork` is the parent's stack, if the parent had touched CUDA."""
         self.history.forked(bad_fork)
+        if self.placing:
+            self.placing.forked()
         self._changed()
+
+    # Which GPU the process is on.
+
+    def chose(self, gpu: int | None) -> bool:
+        """Whether it moves to another GPU. Other threads, such as a DataLoader's, follow it."""
+        choices = self.history.choices
+        if (
+            gpu is None
+            or list(choices)[-1:] == [gpu]
+            or get_ident() != sys.modules["threading"].main_thread().ident
+        ):
+            return False
+        choices.pop(gpu, None)
+        choices[gpu] = capture()
+        return True
+
+    def opened(self, gpu: int, touch: Touch) -> None:
+        self.history.opened(gpu, touch)
+        self.findings.learn(cards=sorted(self.history.contexts))  # The journal's name for them.
+        if self.placing or len(self.history.contexts) > 1:
+            self._placing().trace_back(touch)
+        self.placed()
+
+    def placed(self, final: bool = False, ask_driver: bool = True) -> None:
+        contexts, audit = self.history.contexts, self.findings.audit
+        unusual = len(contexts) > 1 or ESCAPE_VARIABLE in os.environ or is_loader_worker()
+        if not (contexts and (unusual or audit or self.placing)):
+            return
+        placing = self._placing()
+        place = placing.look(final=final, ask_driver=ask_driver)
+        placing.wait_for_end(lambda: self.safely(self.placed, True))
+        if audit and (seat := placing.seat(place)):
+            audit.journal.seat(seat)
+            placing.follow_threads()
+        self.ask(CONTEXT, "placed", self.history, place)
+
+    def failed(self, touch: Touch, error: object, ask_driver: bool = True) -> None:
+        """`error` is what came of `touch`, as an exception or in words."""
+        if any(words in str(error) for words in _ABOUT_GPUS):
+            place = self._placing().look(ask_driver=ask_driver)
+            self.ask(CONTEXT, "refused", touch, str(error), self.history, place)
+
+    def _placing(self) -> Placing:
+        if not self.placing:
+            from cuda_init_guard._process.placing import Placing
+
+            self.placing = Placing(self.history, self.findings)
+            if escape := Placing.inherited_escape(listed := self.history.granted):
+                self.history.granted, write = escape
+                self.history.writes.setdefault((CUDA_VARIABLES[0], listed), write)
+        return self.placing
 
 
 _AS_ONE_TOUCH = Judge.as_one_touch.__code__

@@ -29,7 +29,8 @@ class SimulatedCalls(NativeCalls):
         witness.listen(None)
 
     def finish(self, asked: bool) -> None:
-        self._judge.findings.learn(**{k: v for k, v in _simulate.summary().items() if v})
+        if used := _simulate.summary()["substitutions"]:
+            self._judge.findings.learn(substitutions=used)
 
     def watch_uses(self, on: bool) -> None:
         witness.watch_uses(on)
@@ -45,6 +46,9 @@ class SimulatedCalls(NativeCalls):
             self._safely(self._limit_met, call)
         elif kind == "context":  # Inside a wrapped call too.
             self._safely(self._judge.opened, gpu, self._judge.plain_touch(call, DRIVER, _stack()))
+        elif kind == "invalid":
+            touch = self._judge.plain_touch(call, DRIVER, _stack())
+            self._safely(self._judge.failed, touch, f"invalid device ordinal: {gpu}")
         elif kind in ("start", "use", "refused") and not self._judge.is_busy():
             self._safely(self._called, kind, call)
 

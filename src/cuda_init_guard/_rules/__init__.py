@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from cuda_init_guard._model.finding import Finding
     from cuda_init_guard._model.history import History
+    from cuda_init_guard._model.placement import Placement
+    from cuda_init_guard._model.report import Lane
     from cuda_init_guard._model.touch import Incident, Touch
     from cuda_init_guard._rules.fixes import Fix
     from cuda_init_guard._system.frames import Stack
@@ -31,10 +33,13 @@ _HOMES = {
     "uncalled-probe": ("uncalled_probe.UncalledProbe", TEST),
     "import-needs-device": ("import_needs_device.ImportNeedsDevice", CHECK),
     "stray-context": ("stray_context.StrayContext", CONTEXT),
+    "shared-gpu": ("shared_gpu.SharedGpu", CONTEXT),
+    "invalid-device": ("invalid_device.InvalidDevice", CONTEXT),
+    "escaped-device-list": ("escaped_device_list.EscapedDeviceList", CONTEXT),
     "stale-setting": ("stale_setting.StaleSetting", WRITE),
 }
 # A rule -> a graver one, which alone is reported for a line that breaks both.
-_ABSORBERS = {"early-device-count": "early-init"}
+_ABSORBERS = {"early-device-count": "early-init", "stray-context": "shared-gpu"}
 # Beside the device lists, the variables whose writes matter. stale_setting.py says why.
 READ_ONCE_VARIABLES = (
     "PYTORCH_CUDA_ALLOC_CONF",
@@ -82,8 +87,18 @@ class Rule:
         """A launcher will not fork, because CUDA is initialised."""
         return ()
 
-    def placed(self, history: History) -> Iterable[Incident]:
-        """A context has opened, or the process has chosen its GPU."""
+    def placed(self, history: History, place: Placement) -> Iterable[Incident]:
+        """A context has opened, the process has chosen its GPU, or it is ending."""
+        return ()
+
+    def refused(
+        self, touch: Touch, words: str, history: History, place: Placement
+    ) -> Iterable[Incident]:
+        """CUDA or NCCL has turned `touch` down, in these words."""
+        return ()
+
+    def among(self, ranks: Sequence[Lane]) -> Iterable[tuple[Lane, Finding]]:
+        """What only the journals of one job's ranks on one host show together."""
         return ()
 
     def failed_without_devices(self, touch: Touch, error: str) -> Iterable[Incident]:

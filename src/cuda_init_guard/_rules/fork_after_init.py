@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from itertools import takewhile
 
 from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER, Incident
@@ -35,6 +36,12 @@ _ERRORS_IN_A_CHILD = (
     "CUDA initialized before forking",
 )
 _AFTER_FORK = Kind("after-fork", "run {place} after the fork")
+_UWSGI = "uwsgi"
+_LAZY_APPS = Kind("lazy-apps", "start uWSGI with --lazy-apps, so that each worker loads the app")
+_NO_DEFAULT_DEVICE = Kind(
+    "no-default-device",
+    'torch.set_default_device sends new tensors to the GPU in a DataLoader worker too: pass device="cpu" at {place}',
+)
 _NO_FORK = Kind("no-fork", "start a new interpreter (spawn or subprocess) instead of forking")
 # A module in the stack of the fork -> how to start children safely there. The first match wins.
 _FORKERS: dict[str, Kind | None] = {
@@ -86,7 +93,8 @@ class ForkAfterInit(Rule):
     def _used(self, touch: Touch, history: History) -> Iterator[Incident]:
         if (fork := history.bad_fork) is not None:
             use = _own_part(touch.stack, fork)
-            yield Incident(self.name, history.frozen_by[POISONS_FORK], trigger=fork, use=use)
+            by_uwsgi = _UWSGI * (not fork and _UWSGI in sys.modules)
+            yield Incident(self.name, history.frozen_by[POISONS_FORK], fork, use, cause=by_uwsgi)
 
     def is_waiting(self, history: History) -> bool:
         return history.bad_fork is not None
@@ -102,6 +110,9 @@ class ForkAfterInit(Rule):
         return f"The child cannot use CUDA: {in_forked_child(finding)}."
 
     def fixes(self, finding: Finding) -> Iterator[Fix]:
+        used_in = {site.module for site in finding.use_stack}
+        if {"torch.utils._device", "torch.utils.data._utils.worker"} <= used_in:
+            yield Fix(_NO_DEFAULT_DEVICE, finding.use)
         yield Fix(_AFTER_FORK, finding.own_line)
         if kind := _safe_start(finding):
             yield Fix(kind, finding.trigger)
@@ -117,6 +128,8 @@ def _own_part(stack: Stack, fork: Stack) -> Stack:
 
 def _safe_start(finding: Finding) -> Kind | None:
     stack = finding.trigger_stack
+    if finding.cause == _UWSGI:
+        return _LAZY_APPS
     if finding.was_preloaded:
         return DROP_PRELOAD
     if any(site.file.startswith("Cell ") for site in stack):

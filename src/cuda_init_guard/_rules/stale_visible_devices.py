@@ -68,7 +68,9 @@ class StaleVisibleDevices(Rule):
         stale = {
             history.frozen_by[kept]: changes
             for kept in _relies_on(touch, history.initialized)
-            if (changes := [c for c in _changes(kept, history) if not _names_the_same(kept, c)])
+            if (
+                changes := [c for c in stale_changes(kept, history) if not _names_the_same(kept, c)]
+            )
         }
         for culprit, changes in stale.items():
             write = history.writes.get((changes[0].variable, changes[0].new))
@@ -77,11 +79,11 @@ class StaleVisibleDevices(Rule):
     def is_waiting(self, history: History) -> bool:
         # Once an initialisation has survived, it is reported and no error is left to annotate.
         return not history.initialized_since_write and any(
-            _changes(kept, history) for kept in (CACHES_COUNT, STARTS_DRIVER)
+            stale_changes(kept, history) for kept in (CACHES_COUNT, STARTS_DRIVER)
         )
 
     def awaits_use(self, history: History) -> bool:
-        return not history.used_since_write and bool(_changes(STARTS_DRIVER, history))
+        return not history.used_since_write and bool(stale_changes(STARTS_DRIVER, history))
 
     def headline(self, finding: Finding) -> str:
         variables = " and ".join(change.variable for change in finding.changes)
@@ -120,7 +122,7 @@ def _relies_on(touch: Touch, initialized: bool) -> tuple[str, ...]:
     return (CACHES_COUNT,) if CACHES_COUNT in effects else ()
 
 
-def _changes(kept: str, history: History) -> list[Change]:
+def stale_changes(kept: str, history: History) -> list[Change]:
     """The differences that make the state `kept` (the count, or the driver's list) wrong."""
     if not (touch := history.frozen_by.get(kept)):
         return []

@@ -24,6 +24,7 @@ ANCHORS = {
 REQUIRED = frozenset({"torch.cuda"})
 CUDA_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 ROCM_VARIABLES = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+ESCAPE_VARIABLE = "_CUDA_INIT_GUARD_ESCAPE"  # Tells a child who overwrote its device list.
 DEVICE_VARIABLES = CUDA_VARIABLES + ROCM_VARIABLES
 
 
@@ -130,6 +131,10 @@ def globals_of(module: str) -> dict[str, Any]:
     """torch.backends.cudnn replaces itself with a proxy, which keeps the module in `m`."""
     namespace = namespace_of(sys.modules.get(module))
     return vars(namespace["m"]) if isinstance(namespace.get("m"), ModuleType) else namespace
+
+
+def is_loader_worker() -> bool:
+    return globals_of("torch.utils.data._utils.worker").get("_worker_info") is not None
 
 
 def has_loaded(module: str) -> bool:

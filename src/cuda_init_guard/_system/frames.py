@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Container, Iterator
+from opcode import opname
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Frame(NamedTuple):
     module: str
     qualname: str = ""  # `function` with its class.
     is_class_body: bool = False
+    imports: bool = False  # It is at an import statement, or at the use of a lazy import.
 
 
 Stack = list[Frame]  # Outermost first.
@@ -30,13 +32,14 @@ _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = os.path.dirname(sys.executable or "")
 _PACKAGE_ORIGINS = {"torch": TORCH, "wrapt": GUARD, "pytest_cuda_init_guard": GUARD}
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>")
+_IMPORTING = ("IMPORT_", "LOAD_") if sys.version_info >= (3, 15) else ("IMPORT_",)
 _IS_FUNCTION = 1  # inspect.CO_OPTIMIZED
 _origins: dict[tuple[str, str], str] = {}
 
 
 def capture(frame: FrameType | None = None) -> Stack:
     """The stack of `frame`, by default the caller's, without the guard's own frames."""
-    stack = []
+    stack: Stack = []
     frame = frame or sys._getframe(1)
     while frame:
         code = frame.f_code
@@ -47,10 +50,15 @@ def capture(frame: FrameType | None = None) -> Stack:
             module = str(frame.f_globals.get("__name__", ""))
             is_class = not named.f_code.co_flags & _IS_FUNCTION and function != "<module>"
             line = frame.f_lineno or 0
-            stack.append(Frame(_file(frame), line, function, module, qualname, is_class))
+            imports = bool(stack) and is_import_machinery(stack[-1]) and _is_at_import(frame)
+            stack.append(Frame(_file(frame), line, function, module, qualname, is_class, imports))
         frame = frame.f_back
     stack.reverse()
     return stack
+
+
+def _is_at_import(frame: FrameType) -> bool:
+    return opname[frame.f_code.co_code[frame.f_lasti]].startswith(_IMPORTING)
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

@@ -80,8 +80,11 @@ class Window:
         callers = [frame for frame in before if origin(frame) != STDLIB]
         if self.until != "imports" or not callers or origin(caller := callers[-1]) != USER:
             return False
+        # An import that a call sets off, as `pickle.loads` does, was not put off on purpose.
+        by_name = before[-1].function == "import_module" and before[-2] is caller
         is_function = caller.function != "<module>" and not caller.is_class_body
-        return is_function and all(frame.function != "__getattr__" for frame in callers)
+        on_purpose = is_function and (caller.imports or by_name)
+        return on_purpose and all(frame.function != "__getattr__" for frame in callers)
 
     def with_importer(self, stack: Stack) -> Stack:
         """A thread that works for an import is part of it, and its stack carries on that one's."""
