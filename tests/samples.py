@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.history import History
+from cuda_init_guard._model.placement import Placement
 from cuda_init_guard._model.touch import (
     BEFORE_TARGET,
     DRIVER,
@@ -61,9 +62,19 @@ class Story:
         self.history.add(touch)
         return found
 
-    def open(self, gpu, line=1):
-        self.history.opened(gpu, Touch("cudaSetDevice", DRIVER, [own("app", line)], {}))
-        return [incident for rule in RULES.values() for incident in rule.placed(self.history)]
+    def open(self, gpu, place=None, line=1):
+        place = place or Placement()
+        touch = Touch("cudaSetDevice", DRIVER, [own("app", line)], self.history.variables)
+        self.history.opened(gpu, touch)
+        return [
+            incident for rule in RULES.values() for incident in rule.placed(self.history, place)
+        ]
+
+    def refuse(self, words, place):
+        touch = Touch("call", DRIVER, [own("app", 99)], self.history.variables)
+        return [
+            i for rule in RULES.values() for i in rule.refused(touch, words, self.history, place)
+        ]
 
     def write(self, value, name="CUDA_VISIBLE_DEVICES", line=50):
         self.history.wrote(name, value, [own("app", line)])

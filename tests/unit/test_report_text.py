@@ -1,12 +1,14 @@
 """What a report says, and how much."""
 
 import json
+import re
 
 import jsonschema
 import pytest
 
 from cuda_init_guard import _report
 from cuda_init_guard._model.finding import DEFERRED, Process
+from cuda_init_guard._model.placement import Holding, Seat
 from cuda_init_guard._model.report import Lane, Report
 from cuda_init_guard._model.touch import BEFORE_TESTS, FORBIDDEN, READS_COUNT, When
 from cuda_init_guard._policy import judge
@@ -193,19 +195,55 @@ def test_a_crash_is_never_a_bare_no_findings():
     assert ("no findings" in last, "status 3" in last) == (False, True)
 
 
-@pytest.mark.parametrize("gpus_a_host", [8, 64])
-def test_the_table_of_ranks_stays_short(gpus_a_host):
-    lanes = [
-        Lane(Process(f"n{rank // gpus_a_host}", rank, rank), 1, [0, rank % gpus_a_host], [])
-        for rank in range(64)
+def seated(pid, rank, *physical, role="rank", host="n0"):
+    """A process that sees each of these GPUs under another number than nvidia-smi's."""
+    held = [
+        Holding(n, gpu, f"GPU-{gpu}", site("train", 7), gpu << 29) for n, gpu in enumerate(physical)
     ]
+    return Lane(Process(host, pid, rank), 1, list(range(len(held))), [], seat=Seat(role, held))
+
+
+def test_the_table_shows_physical_gpus_with_every_process_on_them():
+    lanes = [seated(11, 1, 3), seated(10, 0, 3), seated(12, 0, 0, role="worker")]
+    whole = report(lanes=[*lanes, seated(13, None, 1, role="other")])
+    assert [re.split("  +", row.strip()) for row in lines(whole)[1:7]] == [
+        ["GPU", "Process", "Peak memory", "Opened at"],
+        ["0", "DataLoader worker 12 of rank 0", "0 MiB", "train.py:7"],
+        ["1", "pid 13", "512 MiB", "train.py:7"],
+        ["3", "rank 0", "1.5 GiB", "train.py:7"],
+        ["3", "rank 1", "1.5 GiB", "train.py:7"],
+        ["Peak memory leaves out contexts and workspaces."],
+    ]
+    assert "| 3 | rank 1 | 1.5 GiB | train.py:7 |" in github.summary(whole)
+    assert "<td>3</td><td>rank 1</td>" in _report.render(whole, "html")
+    document = json.loads(_report.render(whole, "json"))
+    assert [entry["cards"] for entry in document["cards"]] == [[0]] * 4
+    assert [(c["gpu"], c["number"], c["role"]) for c in document["contexts"]][1:3] == [
+        (1, 0, "other"),
+        (3, 0, "rank"),
+    ]
+
+
+def test_an_older_journal_claims_no_physical_gpu():
+    shown = lines(report(lanes=[Lane(Process("n", 1, 4), 1, [1], [])]))
+    assert re.split("  +", shown[2].strip()) == ["1 of its list", "rank 4"]
+
+
+@pytest.mark.parametrize("gpus_a_host", [8, 64])
+def test_the_table_of_gpus_stays_short_and_keeps_the_harmed(gpus_a_host):
+    lanes = [seated(n, n, 0, n % gpus_a_host, host=f"n{n // gpus_a_host}") for n in range(64)]
     shown = lines(report(lanes=lanes))
-    assert len(shown) <= 21
+    assert len(shown) <= 22
     assert max(map(len, shown)) <= 100
-    assert shown[1].split()[3:6] == ["0", "1", "2"]
-    assert next(row for row in shown if row.split()[0] in ("2", "2,")).count(" x  .  x ") == 1
-    assert "| x | . | x |" in github.summary(report(lanes=lanes))
-    assert "Contexts:" not in lines(report(lanes=[Lane(PROCESS, 1, [0], [])]))
+    assert ("Host" in shown[1]) == (gpus_a_host == 8)
+    assert "  And 112 more contexts: --verbose lists them all." in shown
+    harmed = finding("stray-context", processes=[lanes[63].process])
+    assert sum("rank 63  " in row for row in lines(report(harmed, lanes=lanes))) == 2
+    assert text.render(report(lanes=lanes), text.Style(verbose=True)).count("train.py:7") == 128
+
+
+def test_what_the_simulator_substituted_is_one_line():
+    assert "simulated: a; b" in lines(report(substitutions=["a", "b"]))
 
 
 def test_a_finding_without_a_line_says_what_names_it():

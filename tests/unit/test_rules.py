@@ -3,6 +3,7 @@
 import pytest
 
 from cuda_init_guard._model.history import IMPORTS_TORCH, Rank
+from cuda_init_guard._model.placement import OTHER, RANK, Placement
 from cuda_init_guard._model.touch import (
     BEFORE_READY,
     COUNT,
@@ -179,8 +180,9 @@ def test_a_write_for_a_child(has_context, uses_first, stale):
 )
 def test_a_stray_context(rank, chosen, gpus, stray):
     story = Story()
-    story.history.rank, story.history.chosen_gpu = rank, chosen
-    found = [incident for gpu in gpus for incident in story.open(gpu, line=10 + gpu)]
+    story.history.choices = {} if chosen is None else {chosen: [own("app")]}
+    place = Placement(rank, RANK if rank else OTHER)
+    found = [incident for gpu in gpus for incident in story.open(gpu, place, line=10 + gpu)]
     assert [(i.rule, i.touch.stack[0].line) for i in found] == [("stray-context", 10)] * stray
 
 

@@ -175,7 +175,7 @@ class Session:
         if self.guard:
             self.guard.native.stop()  # What Python frees on its way out is no use of CUDA.
         if self.audit:
-            self.audit.journal.end(how)
+            self.audit.end(how)
         return self.conclude(self, not at_once) if self.conclude and concluding else 0
 
     def resume(self) -> None:

@@ -171,6 +171,7 @@ class Libraries:
             result = judge.as_one_touch(function, args, kwargs)
         except Exception as error:
             self._safely(self._annotate, error, harms)
+            self._safely(judge.failed, touch, error)
             raise
         self._safely(self._returned, touch, result, moves)
         return result

@@ -103,7 +103,8 @@ class Placing:
             if isinstance(entry, int) and place.physical.get(gpu, entry) != entry:
                 self._findings.note(
                     f"These GPUs differ, and CUDA puts the fastest first: {entry} in {_LIST} is "
-                    f"{place.name(gpu)} in nvidia-smi. CUDA_DEVICE_ORDER=PCI_BUS_ID makes them agree."
+                    f"{place.name(gpu)} in nvidia-smi. CUDA_DEVICE_ORDER=PCI_BUS_ID makes them "
+                    "agree."
                 )
                 break
 

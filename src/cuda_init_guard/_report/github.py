@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from cuda_init_guard._model.finding import Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, groups, ranks, repository, words
+from cuda_init_guard._report import advice, contexts, groups, repository, words
 from cuda_init_guard._report.advice import printable
 
 _MOST_CULPRITS = 3
@@ -80,7 +80,8 @@ def summary(report: Report) -> str:
         [_literal(words.summary(report))],
         [f"- Not checked: {_literal(gap)}" for gap in _gaps(report)],
         _table(rows),
-        _table(ranks.table(report)),
+        _table(gpus := contexts.table(report)),
+        contexts.remarks(report, gpus),
         [f"- Note: {_literal(remark)}" for remark in words.remarks(report)],
     ]
     return "".join("\n".join(lines) + "\n\n" for lines in parts if lines)

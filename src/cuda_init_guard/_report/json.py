@@ -5,7 +5,7 @@ from typing import Any
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, words
+from cuda_init_guard._report import advice, contexts, words
 
 SCHEMA = 1
 _SITE_FIELDS = ("file", "line", "function", "module", "distribution", "version", "source")
@@ -23,7 +23,7 @@ def render(report: Report) -> str:
         "notes": report.limits + words.other_gaps(report) + words.notes(report) + unused,
         "findings": [_finding(finding) for finding in report.findings],
         "skipped": report.skipped,
-        "cards": gpus(report),
+        **gpus(report),
         "unused": report.unused,
         "remedies": [remedy._asdict() for remedy in report.remedies],
         "reproducer": report.reproducer or None,
@@ -31,8 +31,26 @@ def render(report: Report) -> str:
     return json.dumps(document, indent=2) + "\n"
 
 
-def gpus(report: Report) -> list[dict[str, Any]]:
-    return [{**lane.process._asdict(), "cards": lane.gpus} for lane in report.lanes if lane.gpus]
+def gpus(report: Report) -> dict[str, Any]:
+    """`cards` are in each process's own numbering, and `contexts` name physical GPUs."""
+    return {
+        "cards": [{**ln.process._asdict(), "cards": ln.gpus} for ln in report.lanes if ln.gpus],
+        "contexts": [_context(context) for context in contexts.of_report(report)],
+        "substitutions": report.substitutions,
+    }
+
+
+def _context(context: contexts.Context) -> dict[str, Any]:
+    held = context.held
+    return {
+        **context.process._asdict(),
+        "role": context.role,
+        "gpu": held.physical,
+        "uuid": held.uuid or None,
+        "number": held.gpu,
+        "opened_at": _site(held.opened_at),
+        "peak_memory": held.peak_memory,
+    }
 
 
 def _site(site: Site | None) -> dict[str, Any] | None:

@@ -49,7 +49,7 @@ def render(report: Report) -> str:
         "properties": {
             "conditions": report.conditions,
             "accepted": [_accepted(finding) for finding in report.findings if finding.allowed],
-            "cards": gpus(report),
+            **gpus(report),
         },
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import advice, groups, ranks, words
+from cuda_init_guard._report import advice, contexts, groups, words
 from cuda_init_guard._report.groups import Group, place
 from cuda_init_guard._report.text import Style, brief, fields_of, row, title_of, tree_of
 
@@ -26,7 +26,7 @@ def render(report: Report, style: Style) -> str:
         _limits(report, style),
         *(_block(group, firsts, said, style) for group in found[:whole]),
         _rows(found[whole:], said, style),
-        _ranks(report, style),
+        _gpus(report, style),
         _section(f"{words.TO_ACCEPT}:", [f"  {line}" for line in words.to_accept(report)], style),
         _section("Remedies tried:", remedies, style),
         [*_remarks(report, style), _summary_line(report, style)],
@@ -73,11 +73,12 @@ def _rows(found: list[Group], said: set[str], style: Style) -> list[str]:
     return _section(f"{len(rows)} more to change (--verbose shows each in full):", rows, style)
 
 
-def _ranks(report: Report, style: Style) -> list[str]:
-    table = ranks.table(report)
-    width = max((len(row[0]) for row in table), default=0)
-    rows = [f"  {name:<{width}}{''.join(f'{c:>3}' for c in cells)}" for name, *cells in table]
-    return _section("Contexts:", [row.rstrip() for row in rows], style)
+def _gpus(report: Report, style: Style) -> list[str]:
+    table = contexts.table(report, whole=style.verbose)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    rows = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    rows += contexts.remarks(report, table)
+    return _section(f"{contexts.TITLE}:", [f"  {row}" for row in rows], style)
 
 
 def _section(heading: str, rows: list[str], style: Style) -> list[str]:

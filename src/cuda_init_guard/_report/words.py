@@ -151,7 +151,7 @@ def other_gaps(report: Report) -> list[str]:
 
 
 def tallies(report: Report) -> list[str]:
-    """A line for the hazards that do not fail, one for what is accepted, and what was skipped."""
+    """A line each for hazards that do not fail, and what was accepted, simulated or skipped."""
     lines = []
     if hazards := [finding for finding in report.findings if is_tolerated(finding, report)]:
         places = (site.location for f in hazards for site in f.entries or [f.own_line])
@@ -159,6 +159,8 @@ def tallies(report: Report) -> list[str]:
         lines.append(f"hazards, which do not fail: {touches} from {listed(places, 3)}")
     if accepters := Counter(finding.accepted_by for finding in report.findings if finding.allowed):
         lines.append(f"accepted: {', '.join(f'{n} by {who}' for who, n in accepters.items())}")
+    if report.substitutions:
+        lines.append(f"simulated: {'; '.join(report.substitutions)}")
     return lines + [f"skipped: {sentence}" for sentence in report.skipped]
 
 

@@ -9,6 +9,7 @@ from cuda_init_guard._model.touch import (
     CACHES_COUNT,
     FORBIDDEN,
     IMPORTING,
+    IN_FUNCTION,
     IN_SHIELD,
     INITIALIZES_TORCH,
     STARTS_DRIVER,
@@ -42,6 +43,11 @@ if TYPE_CHECKING:
 
 _AFTER_ENGINE = Kind("after-engine", "run {place} only after the engine has started")
 _OUT_OF_BLOCK = Kind("out-of-block", "move {place} out of the block")
+_READY_FIRST = Kind(
+    "ready-first",
+    "{place} is in a function already, and sets off an import: set the device list and fork before "
+    "it, and then call cuda_init_guard.ready()",
+)
 _INTO_FIXTURE = Kind("into-fixture", "move {place} into a fixture")
 _SAFE_SKIP = Kind(
     "safe-skip",
@@ -89,9 +95,11 @@ class Hazard(Rule):
         phase = finding.when.phase if finding.when else IMPORTING
         line = finding.own_line
         in_test = line.origin == USER and "test" in line.path and finding.ran_in("_pytest")
-        later = (
-            _INTO_FIXTURE if in_test and phase != FORBIDDEN else _PHASES.get(phase, _ANY_PHASE)[1]
-        )
+        later = _PHASES.get(phase, _ANY_PHASE)[1]
+        if in_test and phase != FORBIDDEN:
+            later = _INTO_FIXTURE
+        elif later is DEFER and finding.cause == IN_FUNCTION:
+            later = _READY_FIRST
         if condition := _safe_condition(finding):
             yield Fix(_SAFE_SKIP, finding.culprit, subject=condition)
         yield Fix(later, line)

@@ -40,7 +40,8 @@ _UWSGI = "uwsgi"
 _LAZY_APPS = Kind("lazy-apps", "start uWSGI with --lazy-apps, so that each worker loads the app")
 _NO_DEFAULT_DEVICE = Kind(
     "no-default-device",
-    'torch.set_default_device sends new tensors to the GPU in a DataLoader worker too: pass device="cpu" at {place}',
+    "torch.set_default_device sends new tensors to the GPU in a DataLoader worker too: "
+    'pass device="cpu" at {place}',
 )
 _NO_FORK = Kind("no-fork", "start a new interpreter (spawn or subprocess) instead of forking")
 # A module in the stack of the fork -> how to start children safely there. The first match wins.

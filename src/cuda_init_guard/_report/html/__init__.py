@@ -11,7 +11,7 @@ from time import strftime
 
 from cuda_init_guard._model.finding import Finding, Process, Site
 from cuda_init_guard._model.report import Remedy, Report
-from cuda_init_guard._report import advice, groups, words
+from cuda_init_guard._report import advice, contexts, groups, words
 from cuda_init_guard._report.groups import Group, Node, Place, place
 from cuda_init_guard._report.html import lanes
 from cuda_init_guard._report.html.markup import (
@@ -63,7 +63,7 @@ def stamp(report: Report) -> None:
 def render(report: Report) -> str:
     style = Markup(files(__name__).joinpath("page.css").read_text(encoding="ascii"))
     title = tag("title", f"{_title(report)} - cuda-init-guard")
-    sections = _verdict, _changes, lanes.draw, _accepting, _tree, _findings, _remarks
+    sections = _verdict, _changes, _gpus, lanes.draw, _accepting, _tree, _findings, _remarks
     body = tag("body", tag("main", *(draw(report) for draw in sections)))
     head = tag("head", _META, title, tag("style", style))
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
@@ -172,6 +172,19 @@ def _next_lines(sites: list[Site]) -> str:
     lines = [tag("p", tag("mark", line(site))) for site in sites]
     said = tag("p", sentence(words.takes_over(len(sites))))
     return joined(said, folded(lines, _MOST_LINES, "lines")) if sites else ""
+
+
+def _gpus(report: Report) -> str:
+    table = contexts.table(report, whole=True)
+    if not table:
+        return ""
+    (heading, *rows), legend = table, " ".join(contexts.remarks(report, table))
+    head = tag("tr", *(tag("th", title) for title in heading))
+    body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    shown = tag("table", head, *body)
+    if len(rows) > _MOST_ROWS:
+        shown = tag("details.more", tag("summary", advice.counted(len(rows), "context")), shown)
+    return section("gpus", contexts.TITLE, legend, shown)
 
 
 def _accepting(report: Report) -> str:
@@ -358,6 +371,7 @@ def _remarks(report: Report) -> Markup:
     lists = (
         ("remedies", "Remedies tried", [_remedy(remedy) for remedy in report.remedies]),
         ("notes", "Notes", words.notes(report)),
+        ("substitutions", "What the simulated GPUs ran in place of the real", report.substitutions),
         ("modules", "Skipped for want of an optional module", report.skipped),
         ("entries", "No longer matches", report.unused),
     )

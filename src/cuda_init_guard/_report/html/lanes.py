@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Process, Site
 from cuda_init_guard._model.report import Lane, Report
-from cuda_init_guard._report import advice
+from cuda_init_guard._report import advice, contexts
 from cuda_init_guard._report.groups import Place, place
 from cuda_init_guard._report.html.markup import (
     TONES,
@@ -31,7 +31,8 @@ from cuda_init_guard._report.html.markup import (
 from cuda_init_guard._rules import absorber_of, rule_of
 
 TOUCH, TRIGGER, HARM = "touch", "trigger", "harm"
-_FORK_RULE, _STRAY_RULE = "fork-after-init", "stray-context"
+_FORK_RULE = "fork-after-init"
+_GPU_RULES = "stray-context", "shared-gpu", "escaped-device-list"
 _LEGEND = "Time runs downwards. An arrow leads from a cause to its harm."
 _MOST_UNFOLDED = 4
 _MOST_FAMILIES, _MOST_TOUCHES, _MOST_HOLDERS, _MOST_VALUES, _TRACKS = 4, 2, 16, 3, 3
@@ -254,21 +255,26 @@ def _heading(story: Story, is_fork: bool, shows_host: bool) -> Markup:
 
 
 def _gpus(story: Story) -> str:
-    holders: dict[tuple[int, ...], list[Lane]] = {}
+    holders: dict[tuple[tuple[str, str], ...], list[Lane]] = {}
     for lane in story.lanes:
-        holders.setdefault(tuple(sorted(lane.gpus)), []).append(lane)
+        holders.setdefault(tuple(_chips(lane)), []).append(lane)
     if not any(holders):
         return ""
-    strays = [finding for finding in story.lanes[0].findings if finding.rule == _STRAY_RULE]
-    tones = {0: tone(*strays)} if strays else {}
     tiles: list[str] = []
     for gpus, lanes in holders.items():
         who = named([lane.process for lane in lanes]) + ": " if len(holders) > 1 else "holds "
-        chips: list[str] = [
-            joined(tag(f"span.gpu.{tones.get(c, '')}", f"GPU {c}"), " ") for c in gpus
-        ]
-        tiles.append(tag("span.holder", who, *(chips or ["no GPU"])))
+        chips = joined(*(joined(tag(f"span.gpu.{colour}", name), " ") for name, colour in gpus))
+        tiles.append(tag("span.holder", who, chips or "no GPU"))
     return folded(tiles, _MOST_HOLDERS, "holders", "div.gpus")
+
+
+def _chips(lane: Lane) -> Iterator[tuple[str, str]]:
+    """Each GPU's name, and the tone of the findings that are about it."""
+    for context in contexts.of_lane(lane):
+        physical = context.held.physical
+        name = f"GPU {context.held.gpu if physical is None else physical}"
+        about = [f for f in lane.findings if f.rule in _GPU_RULES and (f.detail or "GPU 0") == name]
+        yield name, tone(*about) if about else ""
 
 
 def _touches(steps: list[Step]) -> Markup:
