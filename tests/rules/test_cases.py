@@ -15,7 +15,7 @@ def needing(case):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=needing(c)) for n, c in CASES.items()])
-def test_case(project, name):
+def test_case(project, loopback_only, name):
     case = CASES[name]
     shutil.copytree(TESTS / "cases" / name, project.folder, dirs_exist_ok=True)
     if case["torch"] in ENVIRONMENTS:
@@ -23,8 +23,9 @@ def test_case(project, name):
     project.variables |= dict(setting.split("=") for setting in case.get("env", ()))
     gpus = simulator_variables(",".join(["9.0"] * case["gpus"])) if case["gpus"] else {}
 
-    unguarded = project.python("main.py", env=gpus)
-    result = project.run("--simulate-gpus", case["gpus"], *case.get("flags", ()))
+    command = *loopback_only, project.interpreter, "main.py"
+    unguarded = project.call(*command, env=gpus)
+    result = project.run("--simulate-gpus", case["gpus"], *case.get("flags", ()), command=command)
 
     assert case["unguarded"] in unguarded.out + unguarded.err
     assert case["unguarded"] in result.out + result.err

@@ -4,6 +4,7 @@ import http.client
 import itertools
 import json
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -11,12 +12,18 @@ from subprocess import CompletedProcess
 
 import pytest
 
+from cuda_init_guard._rules import RULES
 from cuda_init_guard._rules.fixes import KINDS
+from ranks import job
 from support import SIMULATED, TESTS, Result, python_of, simulator_variables
 
 # A library that uses the driver without torch, which keeps these programs quick.
 GPU = """
 import ctypes
+def use(number):
+    count()
+    if ctypes.CDLL("libcuda.so.1").cudaSetDevice(number):
+        raise RuntimeError("invalid device ordinal")
 def count():
     driver, gpus = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     if error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(gpus)):
@@ -29,6 +36,7 @@ def work(*_, gpus=4):
 NARROW = 'os.environ["CUDA_VISIBLE_DEVICES"] = "1"'
 TORCH_WORK = "torch.cuda.init(); assert torch.cuda.device_count() == 1; print('works')"
 CURED = set()
+list(RULES.values())  # Each rule's file adds its kinds as it loads.
 
 
 def cures(*kinds):
@@ -55,8 +63,10 @@ class Patient:
         result = self.run()
         assert result.status != 0
         assert "works" not in result.out.split()
-        pieces = re.split(r"\{\w+\}", KINDS[self.kind].wording)
-        wanted = "".join(map("".join, zip(pieces, [*places, ""], strict=True)))
+        self.is_advised(result, *places)
+
+    def is_advised(self, result, *places):
+        wanted = re.sub(r"\{\w+\}", "{}", KINDS[self.kind].wording).format(*places)
         fixes = [finding["fix"] for finding in result.findings if finding["fails"]]
         assert any(wanted in fix for fix in fixes), fixes
 
@@ -112,6 +122,22 @@ def test_asking_after_the_engine_has_started(patient, until):
         main="import engine, gpu\ngpu.count()\nengine.start()\ngpu.work(gpus=1)",
     )
     patient.edit("main", "gpu.count()\nengine.start()", "engine.start()\ngpu.count()")
+    patient.is_cured()
+
+
+@cures("ready-first")
+def test_a_line_that_is_in_a_function_already(patient):
+    """As `from_pretrained` imports torchao."""
+    patient.project.write("site-packages/eager.py", "import gpu\ngpu.count()")
+    patient.project.write("site-packages/hub.py", "def load(): import eager")
+    patient.fails(
+        "main.py:3",
+        main=f"import os, gpu, hub, cuda_init_guard\ndef serve():\n    hub.load()\n    {NARROW}\n"
+        "    gpu.work(gpus=1)\nserve()",
+    )
+    assert "into the function" not in patient.run().findings[0]["fix"]
+    ready = f"{NARROW}\n    cuda_init_guard.ready()\n    hub.load()"
+    patient.edit("main", f"hub.load()\n    {NARROW}", ready)
     patient.is_cured()
 
 
@@ -258,6 +284,44 @@ def test_a_dataloader(patient, change):
     )
     patient.edit("main", *change)
     patient.is_cured()
+
+
+@pytest.mark.cuda_build
+@pytest.mark.usefixtures("with_torch")
+@cures("no-default-device")
+def test_a_default_device_that_follows_into_a_loaders_worker(patient):
+    patient.fails(
+        "main.py:4",
+        main="""
+        import torch
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 1
+            def __getitem__(self, _): return torch.ones(1)
+        torch.set_default_device("cuda")
+        model = torch.nn.Linear(1, 1)
+        list(torch.utils.data.DataLoader(Rows(), num_workers=1, multiprocessing_context="fork"))
+        print("works")
+        """,
+    )
+    patient.edit("main", "ones(1)", 'ones(1, device="cpu")')
+    patient.is_cured()
+
+
+@pytest.mark.cuda_build
+@pytest.mark.usefixtures("with_torch")
+@cures("lazy-apps")
+def test_uwsgi(patient, loopback_only):
+    project = patient.project
+    shutil.copytree(TESTS / "cases/uwsgi_loads_in_master", project.folder, dirs_exist_ok=True)
+    project.modules(app=f"import gpu\ngpu.count()\n{APP.replace('app', 'serve')}")
+    patient.edit("main", "time.sleep(8)", "time.sleep(1)")
+    command = *loopback_only, project.interpreter, "main.py"
+    harmed = project.run(*SIMULATED, "--fail-on=harm", command=command)
+    assert harmed.status == 1
+    patient.is_advised(harmed)
+    patient.edit("main", '"--master",', '"--master", "--lazy-apps",')
+    cured = project.run(*SIMULATED, "--fail-on=harm", command=command)
+    assert (cured.status, "answer:" in cured.out) == (0, True)
 
 
 @pytest.mark.cuda_build
@@ -480,7 +544,7 @@ def test_restarting_the_kernel(patient, kind):
     assert kernel(*mended) == "works"
 
 
-# Contexts on GPU 0.
+# Contexts beside a process's own GPU.
 
 RANK = """
 import io, os, threading, torch
@@ -516,6 +580,171 @@ def test_keeping_a_rank_on_its_own_gpu(patient, kind):
     patient.project.variables |= {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}
     patient.fails(f"main.py:{line}", main=RANK.format(code))
     patient.edit("main", *change)
+    patient.is_cured()
+
+
+ONLY_OWN = "assert held() == [rank]"
+OWN_LIST = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank); rank = 0; torch.cuda.set_device(0)"
+CHOOSE = "torch.cuda.set_device(rank)"
+SUM = "dist.all_reduce(torch.ones(1, device='cuda'))"
+SAVE_IN_THREAD = (
+    "import torch.distributed.checkpoint as saving; "
+    "saving.async_save({'w': torch.ones(1, device='cuda')}, checkpoint_id='saved').result()"
+)
+MODEL = (
+    "import accelerate; model = torch.nn.Linear(1, 1); torch.save(model.state_dict(), f'{rank}')"
+)
+# The kind, a rank's lines, the blanks of the advice, and the change that it asks for.
+RANKS = [
+    ("choose-first", ["join()", SUM], ["main.py:9"], ("    join()", f"    {CHOOSE}; join()")),
+    (
+        "choose-by-rank",
+        ["torch.cuda.set_device(1)", "join()", SUM],
+        ["main.py:8"],
+        ("set_device(1)", "set_device(rank)"),
+    ),
+    (
+        "list-per-rank",
+        ["os.environ['CUDA_VISIBLE_DEVICES'] = '1'", "join()", SUM],
+        ["main.py:8"],
+        ("= '1'", "= str(rank)"),
+    ),
+    (
+        "fewer-ranks",
+        ["torch.cuda.set_device(rank % torch.cuda.device_count())", "join()", SUM],
+        [],
+        ("RANKS = 2", "RANKS = 1"),
+    ),
+    (
+        "send-from-cpu",
+        [CHOOSE, "join()", "dist.all_gather_object([0, 0], torch.ones(1).cuda())", ONLY_OWN],
+        ["main.py:10"],
+        (".cuda())", ".cuda().cpu())"),
+    ),
+    (
+        "map-to-rank",
+        [
+            CHOOSE,
+            MODEL,
+            "accelerate.load_checkpoint_and_dispatch(model, f'{rank}', device_map='auto')",
+            ONLY_OWN,
+        ],
+        ["main.py:10"],
+        ("'auto'", "{'': rank}"),
+    ),
+    (
+        "own-list",
+        [CHOOSE, "import greedy", ONLY_OWN],
+        ["greedy.py:2 opens every GPU that it sees"],
+        (CHOOSE, OWN_LIST),
+    ),
+    (
+        "own-list",
+        [CHOOSE, "join('cpu:gloo,cuda:nccl')", SAVE_IN_THREAD, ONLY_OWN],
+        ["the thread that torch starts for main.py:10 uses GPU 0"],
+        (CHOOSE, OWN_LIST),
+    ),
+]
+
+
+@pytest.mark.cuda_build
+@pytest.mark.usefixtures("with_torch")
+@pytest.mark.parametrize(("kind", "lines", "blanks", "change"), RANKS, ids=[r[0] for r in RANKS])
+def test_the_ranks_of_a_job(patient, loopback_only, kind, lines, blanks, change):
+    project, gpus = patient.project, 1 if kind == "fewer-ranks" else 2
+    greedy = "for gpu in range(torch.cuda.device_count()): torch.cuda.mem_get_info(gpu)"
+    project.write("site-packages/greedy.py", f"import torch\n{greedy}")
+    command = *loopback_only, project.interpreter, "main.py"
+    patient.run = lambda: project.run("--simulate-gpus", gpus, command=command)
+    patient.fails(*blanks, main=job(*lines))
+    patient.edit("main", *change)
+    patient.is_cured()
+
+
+CURED.update(kind for kind, *_ in RANKS)
+
+
+@pytest.mark.cuda_build
+@pytest.mark.usefixtures("with_torch")
+@cures("not-in-worker")
+def test_a_loaders_worker_that_opens_a_context(patient):
+    patient.fails(
+        "main.py:2",
+        main="""
+        import torch
+        def start(_): torch.cuda.set_device(0)
+        def has_context(_): return torch._C._cuda_hasPrimaryContext(0)
+        options = dict(num_workers=1, multiprocessing_context="fork", collate_fn=has_context)
+        assert not any(list(torch.utils.data.DataLoader([1], worker_init_fn=start, **options)))
+        print("works")
+        """,
+    )
+    patient.edit("main", "(_): torch", "(_): torch.utils.data.get_worker_info() is None and torch")
+    patient.is_cured()
+
+
+@pytest.mark.cuda_build
+@pytest.mark.usefixtures("with_torch")
+@cures("set-working-gpu")
+def test_a_job_on_the_second_gpu(patient):
+    patient.fails(
+        "main.py:2",
+        main="""
+        import torch
+        torch.cuda.mem_get_info()
+        torch.ones(1, device="cuda:1")
+        assert not torch._C._cuda_hasPrimaryContext(0)
+        print("works")
+        """,
+    )
+    patient.edit("main", "import torch", "import torch; torch.cuda.set_device(1)")
+    patient.is_cured()
+
+
+# Numbers and lists that name the wrong GPU.
+
+LIST = "CUDA_VISIBLE_DEVICES"
+# The environment, the number that is refused, and the number or environment that is advised.
+NUMBERS = {
+    "number-in-list": ({LIST: "2,3"}, 3, 1),
+    "number-zero": ({LIST: "1", "SLURM_PROCID": "1", "SLURM_LOCALID": "1"}, 1, 0),
+    "local-rank": ({"RANK": "5", "LOCAL_RANK": "1"}, 5, 1),
+    "number-below-count": ({}, 4, 3),
+}
+
+
+@cures(*NUMBERS)
+def test_a_number_that_cuda_refuses(patient, kind):
+    variables, wrong, right = NUMBERS[kind]
+    patient.project.variables |= variables
+    patient.fails("main.py:2", main=f"import gpu\ngpu.use({wrong})\nprint('works')")
+    patient.edit("main", str(wrong), str(right))
+    patient.is_cured()
+
+
+@cures("ranks-to-gpus")
+def test_as_many_ranks_as_gpus(patient):
+    patient.fails(
+        task="import os, gpu\ngpu.use(int(os.environ['LOCAL_RANK']))",
+        main="""
+        import os, subprocess, sys
+        size = 5
+        for rank in range(size):
+            variables = os.environ | {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+            subprocess.run([sys.executable, "task.py"], env=variables, check=True)
+        print("works")
+        """,
+    )
+    patient.edit("main", "5", "4")
+    patient.is_cured()
+
+
+@cures("keep-to-list")
+def test_keeping_to_the_granted_list(patient):
+    patient.project.variables[LIST] = "2,3"
+    patient.project.modules(main=f"import os, gpu\n{NARROW}\ngpu.use(0)\nprint('works')")
+    patient.is_advised(patient.run(), "main.py:2")
+    patient.edit("main", '"1"', f"os.environ[{LIST!r}].split(',')[1]")
     patient.is_cured()
 
 

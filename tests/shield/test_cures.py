@@ -125,3 +125,37 @@ def test_pytest_forked_with_a_probe_in_conftest(project):
     assert project.python("-m", "pytest", "--forked", env=SHIELD).status == 0
     flags = "--cuda-init-guard", "--cuda-init-guard-shield"
     assert project.python("-m", "pytest", "--forked", *flags).status == 0
+
+
+TUNED = """
+import triton
+@triton.autotune([triton.Config({})], key=[])
+@triton.jit
+def kernel(): pass
+triton.runtime.driver.active.get_current_device()
+"""
+SHOWS = f"{PROBE}torch.__config__.show()"
+FORKS = "import os; os.fork() or torch.cuda.init()"
+LAUNCHES = "import accelerate; accelerate.notebook_launcher(print, num_processes=2)"
+
+
+@pytest.mark.cuda_build
+@pytest.mark.parametrize(
+    ("library", "then", "variables", "advised"),
+    [
+        (PROBE, FORKS, {}, True),
+        (SHOWS, FORKS, {}, False),
+        ("import bitsandbytes", "", {}, True),
+        ("import bitsandbytes", LAUNCHES, {}, False),
+        (TUNED, "", {"CUDA_VISIBLE_DEVICES": ""}, False),
+    ],
+    ids=["control", "show", "bitsandbytes", "notebook-launcher", "triton-with-no-gpu"],
+)
+def test_it_is_advised_only_where_it_helps(
+    project, loopback_only, library, then, variables, advised
+):
+    project.use("torch214").write("site-packages/library.py", library)
+    project.modules(main=f"import torch, library\n{then}")
+    variables = variables | {"PYTHONPATH": str(project.folder / "site-packages")}
+    result = project.run(command=[*loopback_only, project.interpreter, "main.py"], env=variables)
+    assert {"CUDA_INIT_GUARD=shield" in finding["fix"] for finding in result.findings} == {advised}

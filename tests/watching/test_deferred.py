@@ -1,5 +1,7 @@
 """An import inside one of the user's functions is the fix that we advise, and so is accepted."""
 
+import sys
+
 import pytest
 
 from support import CU_INIT, SIMULATED
@@ -33,11 +35,32 @@ def test_it_is_accepted_and_leaves_the_window_open(project):
         ([], {"main": "import lazy\nlazy.x", "lazy": f"{DEFERS}def __getattr__(name): start()"}),
         ([], {"main": "class Model:\n    import backend"}),
         (["--until", "ready"], {"main": f"{DEFERS}start()"}),
+        ([], {"main": "import pickle\ndef load(): pickle.loads(b'cbackend\\nctypes\\n.')\nload()"}),
+        ([], {"main": "import pkgutil\ndef load(): pkgutil.resolve_name('backend')\nload()"}),
     ],
-    ids=["inside-an-import", "getattr", "getattr-helper", "class-body", "until-ready"],
+    ids=[
+        "inside-an-import",
+        "getattr",
+        "getattr-helper",
+        "class-body",
+        "until-ready",
+        "pickle",
+        "a-call",
+    ],
 )
 def test_what_is_no_deferral(project, flags, sources):
     assert verdicts(project, *flags, **sources) == (1, {"early-init backend": None})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import importlib\ndef start(): importlib.import_module('backend')",
+        *["lazy import backend\ndef start(): backend.ctypes"] * (sys.version_info >= (3, 15)),
+    ],
+)
+def test_the_other_ways_to_defer(project, source):
+    assert verdicts(project, main=f"{source}\nstart()") == (0, {"early-init backend": "deferred"})
 
 
 def test_a_librarys_function_defers_nothing(project):

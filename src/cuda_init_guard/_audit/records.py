@@ -9,14 +9,14 @@ from cuda_init_guard._rules import RULES
 from cuda_init_guard._rules.early import when_from_words
 
 _PLAIN = ("rule", "level", "call", "effects", "first", "changes", "when", "detail", "torch")
-_PLAIN_SINCE_2 = ("vendor", "unshielded", "cause")
+_LATER = ("vendor", "unshielded", "cause", "beyond_shield")  # Than version 1.
 _SITES = ("culprit", "entry", "trigger", "use")
 _SITE_LISTS = ("entries", "next_entries", "chain", "stack", "trigger_stack", "use_stack")
 
 
 def encode(finding: Finding) -> dict[str, Any]:
     """What the process saw. Policy is left out: the reader applies its own."""
-    names = *_PLAIN, *_PLAIN_SINCE_2, *_SITES, *_SITE_LISTS
+    names = *_PLAIN, *_LATER, *_SITES, *_SITE_LISTS
     record = {name: getattr(finding, name) for name in names}
     if finding.accepted_by in IN_PROCESS:
         return record | {"accepted_by": finding.accepted_by, "reason": finding.reason}
@@ -41,6 +41,7 @@ def decode(record: dict[str, Any]) -> Finding:
         detail=str(record["detail"]),
         torch=record["torch"] and str(record["torch"]),
         cause=str(record.get("cause", "")),
+        beyond_shield=bool(record.get("beyond_shield")),
         vendor=str(record["vendor"]),
         unshielded=str(record["unshielded"]),
         accepted_by=accepted_by if accepted_by in IN_PROCESS else None,

@@ -79,6 +79,7 @@ class Finding:
     torch: str | None = None
     vendor: str = "nvidia"  # Or "amd".
     unshielded: str = ""  # Why the shield, which was on, could not prevent it.
+    beyond_shield: bool = False  # Answering its question would not cure the user's line.
     count: int = 1
     modules: list[str] = field(default_factory=list)  # The checked modules that reach it.
     processes: list[Process] = field(default_factory=list)

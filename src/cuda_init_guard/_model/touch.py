@@ -27,6 +27,7 @@ IN_SHIELD = "in-shield"
 ALLOWED, FORBID, SHIELD = "allowed", "forbid", "shield"  # The kinds of block.
 
 IN_FUNCTION = "in-function"  # The cause of an early touch whose line is in a function already.
+BY_NAME = "by-name"  # That of a launcher's refusal for a library's mere presence.
 
 Effects = tuple[str, ...]
 Variables = Mapping[str, str | None]  # The value of each watched environment variable.

@@ -7,7 +7,7 @@ import tokenize
 from itertools import groupby, islice, takewhile
 
 from cuda_init_guard._model.finding import Finding, Site
-from cuda_init_guard._model.touch import IN_FUNCTION, Incident, Touch
+from cuda_init_guard._model.touch import BY_NAME, IN_FUNCTION, Incident, Touch
 from cuda_init_guard._rules import RULES
 from cuda_init_guard._system.frames import (
     GUARD,
@@ -26,6 +26,7 @@ from cuda_init_guard._system.frames import (
 )
 from cuda_init_guard._system.installed import distribution_of, split_installed
 from cuda_init_guard._system.interruptions import pass_on_interruption
+from cuda_init_guard._system.machine import hides_every_gpu
 
 # These keep a record well under the journal's limit, whatever the recursion depth.
 _OUTER_FRAMES, _INNER_FRAMES, _SOURCE_LENGTH = 100, 400, 200
@@ -69,6 +70,7 @@ class Blame:
             torch=torch,
             vendor=touch.vendor,
             unshielded=touch.unshielded,
+            beyond_shield=incident.cause == BY_NAME or _fails_without_gpu(touch),
         )
 
     def line_to_move(self, stack: Stack) -> Frame | None:
@@ -127,6 +129,12 @@ class Blame:
         name, version = distribution_of(file, frame.module)
         place = file, line, frame.function, frame.module
         return Site(*place, name, version, source, path, origin(frame), frame.qualname)
+
+
+def _fails_without_gpu(touch: Touch) -> bool:
+    """Triton raises when it is told that there is no GPU, which the shield would tell it too."""
+    by_triton = any(frame.module == "triton.runtime.driver" for frame in touch.stack)
+    return by_triton and hides_every_gpu(touch.variables.get("CUDA_VISIBLE_DEVICES"))
 
 
 def _source(file: str, line: int) -> str:

@@ -234,4 +234,5 @@ class Libraries:
     def _refused(self, error: Exception, launcher: Any) -> None:
         code, judge = launcher.__code__, self._judge
         inside = Frame(code.co_filename, code.co_firstlineno, code.co_name, launcher.__module__)
-        self._annotate(error, judge.ask(FORK, "fork_refused", [*capture(), inside], judge.history))
+        found = judge.ask(FORK, "fork_refused", [*capture(), inside], str(error), judge.history)
+        self._annotate(error, found)

@@ -83,8 +83,8 @@ class Rule:
         """In a poisoned child, `error` is being reported or ends the process."""
         return ()
 
-    def fork_refused(self, stack: Stack, history: History) -> Iterable[Incident]:
-        """A launcher will not fork, because CUDA is initialised."""
+    def fork_refused(self, stack: Stack, words: str, history: History) -> Iterable[Incident]:
+        """A launcher will not fork, because CUDA is initialised, and says so in these words."""
         return ()
 
     def placed(self, history: History, place: Placement) -> Iterable[Incident]:

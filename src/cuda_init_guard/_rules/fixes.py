@@ -108,16 +108,21 @@ def ask_stateless(finding: Finding) -> Iterator[Fix]:
         yield Fix(ASK_STATELESS, finding.culprit, subject=call)
 
 
-def use_shield(finding: Finding) -> Iterator[Fix]:
-    """For a library's early question, which the user cannot edit and the shield can answer."""
+def shield_cures(finding: Finding) -> bool:
     owner, _, name = finding.call.rpartition(".")
     answerable = owner in ("torch.cuda", "torch.accelerator") and name in _SHIELDED_QUESTIONS
+    return answerable and not (
+        finding.unshielded or finding.beyond_shield or finding.vendor == "amd"
+    )
+
+
+def use_shield(finding: Finding) -> Iterator[Fix]:
+    """For a library's early question, which the user cannot edit and the shield can answer."""
     if finding.when:
         is_early = finding.when.phase != FORBIDDEN
     else:  # A harm does not say when its culprit ran.
         is_early = any(site.file.startswith("<frozen importlib") for site in finding.stack)
-    in_vain = finding.unshielded or finding.vendor == "amd"
-    if answerable and is_early and not (in_vain or finding.allowed or _is_editable(finding)):
+    if shield_cures(finding) and is_early and not (finding.allowed or _is_editable(finding)):
         yield Fix(USE_SHIELD)
 
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 import sys
 from itertools import takewhile
 
-from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER, Incident
+from cuda_init_guard._model.touch import (
+    BY_NAME,
+    INITIALIZES_TORCH,
+    POISONS_FORK,
+    STARTS_DRIVER,
+    Incident,
+)
 from cuda_init_guard._rules import Rule
 from cuda_init_guard._rules.fixes import (
     DROP_PRELOAD,
@@ -87,9 +93,9 @@ class ForkAfterInit(Rule):
         if any(words in str(error) for words in _ERRORS_IN_A_CHILD):
             yield from self._used(touch, history)
 
-    def fork_refused(self, stack: Stack, history: History) -> Iterator[Incident]:
+    def fork_refused(self, stack: Stack, words: str, history: History) -> Iterator[Incident]:
         if touch := history.frozen_by.get(INITIALIZES_TORCH) or history.frozen_by.get(POISONS_FORK):
-            yield Incident(self.name, touch, trigger=stack)
+            yield Incident(self.name, touch, stack, cause=BY_NAME * ("Libraries known" in words))
 
     def _used(self, touch: Touch, history: History) -> Iterator[Incident]:
         if (fork := history.bad_fork) is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from cuda_init_guard._model.finding import IN_PROCESS, Finding, Process, Site
 from cuda_init_guard._model.touch import combined
 from cuda_init_guard._rules import absorber_of
+from cuda_init_guard._rules.fixes import shield_cures
 
 _Line = tuple[str, str, int, str]  # Rule, module, line number and source.
 
@@ -72,6 +73,7 @@ class Merger:
             total.processes |= seen.processes
         findings = [total.finding() for total in merged.values()]
         _fingerprint(findings)
+        _mark_beyond_shield(findings)
         return findings
 
     def _number_files(self) -> dict[tuple[_Line, str], int]:
@@ -97,6 +99,14 @@ def _priority(finding: Finding) -> tuple[object, ...]:
         [(site.file, site.line) if site else ("", 0) for site in sites],
         finding.reason or "",
     )
+
+
+def _mark_beyond_shield(findings: list[Finding]) -> None:
+    """The shield cures one of the user's lines only if it cures all that the line leads to."""
+    uncured = (f for f in findings if (f.when or f.beyond_shield) and not shield_cures(f))
+    lines = {(site.path, site.line) for finding in uncured for site in finding.entries}
+    for finding in findings:
+        finding.beyond_shield |= any((site.path, site.line) in lines for site in finding.entries)
 
 
 def _fingerprint(findings: list[Finding]) -> None:
