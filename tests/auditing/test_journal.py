@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from cuda_init_guard._audit.journal import VERSION
 from cuda_init_guard._audit.reader import Reader
 from support import CU_INIT, SIMULATED, TESTS
 
@@ -76,7 +77,7 @@ def test_foreign_files(project, clean_journal):
 
 
 def test_a_newer_format_and_an_oversized_record_are_refused(project, journal):
-    project.write("newer/x.jsonl", with_header(journal, journal=3))
+    project.write("newer/x.jsonl", with_header(journal, journal=VERSION + 1))
     project.write("large/x.jsonl", journal.read_text() + json.dumps({"note": "x" * 2**20}) + "\n")
     for folder, words in (("newer", "Upgrade cuda-init-guard"), ("large", "limit of 1 MiB")):
         result = project.merge("a", folder)

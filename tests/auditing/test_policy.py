@@ -30,7 +30,8 @@ def test_adopting_the_gate(project):
         f["fingerprint"] for f in first.findings
     ]
 
-    fixed = moved.check("json", *BASELINE, "--allow", "gone")
+    moved.modules(a="", b="")
+    fixed = moved.check("a", "b", *BASELINE, "--allow", "gone")
     assert fixed.status == 0
     stale = ["allow gone", "baseline early-init:a:<module>", "baseline early-init:b:probe"]
     assert fixed.report["unused"] == stale

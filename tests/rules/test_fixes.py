@@ -589,7 +589,7 @@ CHOOSE = "torch.cuda.set_device(rank)"
 SUM = "dist.all_reduce(torch.ones(1, device='cuda'))"
 SAVE_IN_THREAD = (
     "import torch.distributed.checkpoint as saving; "
-    "saving.async_save({'w': torch.ones(1, device='cuda')}, checkpoint_id='saved').result()"
+    "saving.async_save({str(os.getpid()): torch.ones(1, device='cuda')}, checkpoint_id='saved').result()"
 )
 MODEL = (
     "import accelerate; model = torch.nn.Linear(1, 1); torch.save(model.state_dict(), f'{rank}')"
@@ -635,7 +635,7 @@ RANKS = [
     (
         "own-list",
         [CHOOSE, "import greedy", ONLY_OWN],
-        ["greedy.py:2 opens every GPU that it sees"],
+        ["greedy.py:2 opens other GPUs"],
         (CHOOSE, OWN_LIST),
     ),
     (

@@ -103,7 +103,7 @@ def test_a_stale_list_explains_an_invalid_device(rehearse):
         (["torch.empty(1, device=4 * rank)  # culprit: invalid-device"], {}),
         (["torch.cuda.mem_get_info()  # culprit: stray-context", SET], {}),
         (
-            [f"{WRITE.format('0,1')}  # culprit: escaped-device-list", SET],
+            ["os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'  # culprit: escaped-device-list", SET],
             {"CUDA_VISIBLE_DEVICES": "2,3"},
         ),
     ],
@@ -111,7 +111,7 @@ def test_a_stale_list_explains_an_invalid_device(rehearse):
 )
 def test_on_a_driver_that_can_only_be_asked(project, rehearse, lines, variables):
     variables = unannounced_driver(project) | variables
-    result = rehearse(job(*lines), "--simulate-gpus=0", env=variables)
+    result = rehearse(job(*lines), "--precise", env=variables)
     assert result.report["conditions"]["simulation"] is None
     assert {gpu for gpu, *_ in table(result)} <= {0, 1}
 

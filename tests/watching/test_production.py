@@ -62,8 +62,9 @@ def test_the_manual_lists_what_is_replaced(project, mode, rows):
     # Not every version of Python has these.
     optional = {"os._clearenv", "importlib._bootstrap._HierarchicalLockManager"}
     optional |= {"subprocess._fork_exec", "signal.pidfd_send_signal"}
-    stages = {"armed": [], "block": ["inside a block"], "write": ["after a write"]}
-    for stage, more in (stages | {"child": ["in a child"]}).items():
+    holding = ["once a process holds", "in a child"] * (mode == "fail")
+    stages = {"armed": [], "block": ["inside a block"], "write": ["after a write", *holding]}
+    for stage, more in (stages | {"child": ["in a child", *holding]}).items():
         changed, listed = (
             {n.replace("_frozen_importlib", "importlib._bootstrap") for n in names}
             for names in child[stage]

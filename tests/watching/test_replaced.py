@@ -30,13 +30,17 @@ def test_torch_cuda_is_watched_when_it_is_loaded_again(project, again):
 REPLACEMENTS = """
 import functools, inspect, torch
 from unittest import mock
-from cuda_init_guard import _runtimes as registry, wrappers
+from cuda_init_guard._audit import tampering
+from cuda_init_guard._runtimes import describe, wrappers
 
 class Remarks:
     note = gap = staticmethod(lambda text: print(case, text))
 
 def calls_through(function):
     return functools.wraps(function)(lambda *args: function(*args))
+
+def check():
+    for text in tampering.gaps({"torch.cuda": watch}): Remarks.gap(text)
 
 class Saved:
     functions = {}
@@ -56,13 +60,13 @@ for case, change in {
     "rewritten": "cuda.is_available = lambda: torch._C._cuda_getDeviceCount() > 0",
     "builtin": "cuda._lazy_init = torch._C._initExtension",
     "unwrapped": "torch.__config__.show = inspect.unwrap(torch.__config__.show)",
-    "afterwards": "watch.switch(lambda call: False, True); watch.check(); cuda.set_device = print",
+    "afterwards": "watch.switch(lambda call: False, True); check(); cuda.set_device = print",
 }.items():
-    watch = wrappers.Wrappers(registry.describe("torch.cuda"), mock.Mock(), Remarks)
+    watch = wrappers.Wrappers(describe("torch.cuda"), mock.Mock(), Remarks)
     watch.wrap_loaded_modules()
     watch.switch(lambda call: True, True)
     exec(change)
-    watch.check()
+    check()
     watch.switch(lambda call: False, False)
     vars(cuda).update(bare)
 """

@@ -54,6 +54,7 @@ class _Entry:
         self.count = 0
         self.finding: Finding | None = None  # Made only when somebody wants to read it.
         self.announced = False
+        self.attempts = 0  # To print it.
 
 
 class Findings:
@@ -148,7 +149,8 @@ class Findings:
         is_silent = self.run.printing == QUIET and not (self.temporary and touch.unshielded)
         tolerated = harms_only and RULES[entry.incident.rule].is_hazard and not touch.unshielded
         if not (is_silent or tolerated or entry.accepted or self._judged(entry).allowed):
-            _print_once(self._finding(entry), self.run, shared=not self.temporary)
+            entry.attempts += 1
+            _print_once(self._finding(entry), self.run, not self.temporary, entry.attempts > 1)
         entry.announced = True
 
     def _finding(self, entry: _Entry) -> Finding:
@@ -273,7 +275,7 @@ def _acceptance(incident: Incident, block: Block | None) -> Acceptance | None:
     return Acceptance(IN_ALLOWED, block.reason) if block and block.kind == ALLOWED else None
 
 
-def _print_once(finding: Finding, run: Run, *, shared: bool) -> None:
+def _print_once(finding: Finding, run: Run, shared: bool, again: bool) -> None:
     """Processes that share a standard error print a finding once between them, by a file."""
     from zlib import crc32
 
@@ -288,7 +290,8 @@ def _print_once(finding: Finding, run: Run, *, shared: bool) -> None:
             with open(os.path.join(run.make_scratch(), name), "x", encoding="utf-8") as file:
                 file.write("" if run.started_here else text.brief(finding))
     except FileExistsError:
-        return
+        if not again:  # Else the file may be that of the attempt that was cut short.
+            return
     except OSError as error:
         pass_on_interruption(error)
     say(f"cuda-init-guard: {words}\n")

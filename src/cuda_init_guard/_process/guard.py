@@ -10,7 +10,7 @@ from _thread import get_ident
 from contextlib import suppress
 
 from cuda_init_guard._base import EarlyCudaInitError
-from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK
+from cuda_init_guard._model.touch import INITIALIZES_TORCH, POISONS_FORK, STARTS_DRIVER
 from cuda_init_guard._process.calls import Libraries
 from cuda_init_guard._process.findings import Findings
 from cuda_init_guard._process.judge import Judge
@@ -147,6 +147,9 @@ class Guard:
         """Called whenever what is worth watching may have changed."""
         judge, history = self.judge, self.judge.history
         self._libraries.prepare()
+        is_audited = self.findings.audit and STARTS_DRIVER in history.frozen_by
+        if judge.running and (is_audited or history.bad_fork is not None) and not self._error_hooks:
+            self._watch_errors()
         if history.awaits_child:
             from cuda_init_guard._watch.spawning import SpawnWatch
         with switching:
@@ -210,8 +213,6 @@ class Guard:
         if poisoned:
             self._safely(self.judge.reach, FORK)
         self._safely(self.judge.forked, stack)
-        if self.judge.history.bad_fork is not None and not self._error_hooks:
-            self._safely(self._watch_errors)
 
     def _watch_errors(self) -> None:
         """Workers catch their errors and send the text home. Whoever formats one passes here."""
@@ -224,7 +225,9 @@ class Guard:
                 self._error_seen(exc_value)
             original(report, exc_type, exc_value, *args, **kw)
 
-        self._error_hooks.append(replace(TracebackException, "__init__", describe))
+        with switching:
+            if not self._error_hooks:
+                self._error_hooks.append(replace(TracebackException, "__init__", describe))
 
     def _error_seen(self, error: BaseException | None, ask_driver: bool = True) -> None:
         trace = error and error.__traceback__

@@ -327,9 +327,11 @@ class Judge:
 
     def failed(self, touch: Touch, error: object, ask_driver: bool = True) -> None:
         """`error` is what came of `touch`, as an exception or in words."""
-        if any(words in str(error) for words in _ABOUT_GPUS):
+        said = " ".join(part for part in getattr(error, "args", [error]) if isinstance(part, str))
+        # One that holds a traceback has been sent home by a worker, and is that process's.
+        if any(words in said for words in _ABOUT_GPUS) and "Traceback (most" not in said:
             place = self._placing().look(ask_driver=ask_driver)
-            self.ask(CONTEXT, "refused", touch, str(error), self.history, place)
+            self.ask(CONTEXT, "refused", touch, said, self.history, place)
 
     def _placing(self) -> Placing:
         if not self.placing:

@@ -59,7 +59,8 @@ class Placing:
     def look(self, *, final: bool = False, ask_driver: bool = True) -> Placement:
         place = self._place
         place.rank, place.final = self._findings.rank, final
-        place.role = WORKER if is_loader_worker() else RANK if place.rank else OTHER
+        is_worker = place.role == WORKER or is_loader_worker()  # torch forgets that at the end.
+        place.role = WORKER if is_worker else RANK if place.rank else OTHER
         self._ask_group(place)
         if ask_driver and STARTS_DRIVER in self._history.frozen_by:
             if not place.uuids:

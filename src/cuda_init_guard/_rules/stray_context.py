@@ -76,11 +76,13 @@ class StrayContext(Rule):
         touch = history.contexts[gpu]
         lines = [t.stack[culprit_index(t.stack)] for t in history.contexts.values()]
         line = touch.stack[culprit_index(touch.stack)]
+        earlier = list(history.contexts)[: list(history.contexts).index(gpu)]
+        had_chosen = not history.choices.keys().isdisjoint(earlier)
         if place.role == WORKER:
             cause = WORKER
         elif touch.in_torchs_thread:
             cause = _TORCH_THREAD
-        elif origin(line) == LIBRARY and lines.count(line) > 1:
+        elif origin(line) == LIBRARY and (had_chosen or lines.count(line) > 1):
             cause = _EVERY_GPU
         else:
             cause = ""
@@ -126,7 +128,7 @@ class StrayContext(Rule):
         elif functions.intersection(_AUTOMATIC_MAPS):
             yield Fix(_MAP_TO_RANK, finding.own_line)
         elif _EVERY_GPU in causes:
-            yield Fix(_OWN_LIST, subject=f"{finding.culprit.location} opens every GPU that it sees")
+            yield Fix(_OWN_LIST, subject=f"{finding.culprit.location} opens other GPUs")
         elif _TORCH_THREAD in causes:
             started = f"the thread that torch starts for {finding.culprit.location} uses GPU 0"
             yield Fix(_OWN_LIST, subject=started)
