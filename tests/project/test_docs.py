@@ -1,6 +1,7 @@
 """The manual agrees with the product."""
 
 import re
+import shutil
 
 import pytest
 
@@ -51,8 +52,14 @@ def test_the_files_shown_are_valid(project):
 
 
 @pytest.mark.cuda_build
-def test_the_readme_shows_real_output(project):
-    [shown] = blocks("console")
-    command, expected = shown.split("\n", 1)
-    result = project.use("torch23").guard("check", "-c", command.split('"')[1])
-    assert result.out.startswith(expected)
+def test_the_first_pages_show_real_output_and_their_fix_works(project):
+    shutil.copytree(ROOT / "examples/forked_workers", project.folder, dirs_exist_ok=True)
+    project.use("torch214")
+    project.variables["PATH"] = f"{project.interpreter.parent}:{project.variables['PATH']}"
+    for shown in blocks("console"):
+        command, expected = shown.split("\n", 1)
+        assert project.call(*command.split()[1:]).out.startswith(expected)
+    assert project.guard("check", "model", "--simulate-gpus=2", "--fix").status == 0
+    assert project.run("--simulate-gpus=2", command=["python", "serve.py"]).out.startswith(
+        "serving on cuda:0"
+    )
