@@ -34,7 +34,7 @@ test-cuda: env-dev env-pools env-python315 $(CUDA_BUILDS)
 	$(BIN)/python $(PYTEST) -m "cuda_build and not driver"
 
 # The tests of what depends on Python's insides, which run with torch where they need it.
-INSIDES = $(addprefix tests/watching/test_,$(addsuffix .py,arming replaced threads transparency window wrappers)) \
+INSIDES = $(addprefix tests/watching/test_,$(addsuffix .py,arming production replaced threads transparency window wrappers)) \
   tests/auditing/test_evidence.py tests/unit/test_uncalled.py
 WITHOUT_TORCH = -m "not (torch or real_gpu or $(OWN_TARGETS))"
 WITH_TORCH = -m "not (cpu_build or real_gpu or $(OWN_TARGETS))"

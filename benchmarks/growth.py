@@ -8,7 +8,8 @@ from subprocess import PIPE
 from cuda_init_guard._model.finding import Finding, Process, Site
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import DRIVER, IMPORTING, When
-from cuda_init_guard._policy import baseline, judge
+from cuda_init_guard._policy import baseline
+from cuda_init_guard._policy.verdict import judge
 from cuda_init_guard._report import render
 from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._settings import Settings

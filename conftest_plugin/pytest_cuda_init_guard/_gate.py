@@ -8,14 +8,15 @@ from typing import Any
 import pytest
 
 import cuda_init_guard
-from cuda_init_guard import _policy, _process, _report
+from cuda_init_guard import _process, _report
 from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._audit.verdict import report_of
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
 from cuda_init_guard._model.touch import BEFORE_TESTS
+from cuda_init_guard._policy.verdict import check_baseline, judge, update_baseline
 from cuda_init_guard._process import Session
-from cuda_init_guard._report import text
+from cuda_init_guard._report import text, whole
 from cuda_init_guard._run import QUIET, RUN_VARIABLE, Run
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._system.streams import say
@@ -39,7 +40,7 @@ class Gate:
     """Arms the guard for one pytest run, and gives its verdict at the end."""
 
     def __init__(self, config: pytest.Config, settings: Settings, updating: bool) -> None:
-        _policy.check_baseline(settings, updating)
+        check_baseline(settings, updating)
         if settings.journal:
             launch.check_journal_folder(settings.journal)
         self._config, self._updating = config, updating
@@ -99,6 +100,8 @@ class Gate:
         self._finished = True
         self._session.wake().findings.flush(always=True)
         self._session.look_back()
+        assert self._session.audit
+        self._session.audit.record_modules()
         if hasattr(self._config, "workerinput"):
             _journal_of(self._session).end()  # The controller reads before this process has gone.
             return
@@ -115,9 +118,9 @@ class Gate:
         try:
             if self._updating:
                 finished = session.exitstatus in (*_PASSING, pytest.ExitCode.TESTS_FAILED)
-                _policy.update_baseline(report, self._settings, finished, self._is_partial())
+                update_baseline(report, self._settings, finished, self._is_partial())
             else:
-                _policy.judge(report, self._settings, partial=self._is_partial())
+                judge(report, self._settings, partial=self._is_partial())
             if self._settings.wants_report:
                 self._rendered = _report.publish(report, self._settings)
         except SetupError as error:
@@ -169,6 +172,6 @@ class Gate:
         if report := self._report:
             style = text.Style.of(sys.stdout, verbose=self._config.option.verbose > 1)
             terminalreporter.section("cuda-init-guard", red=bool(report.status))
-            terminalreporter.write(text.render(report, style) + self._rendered)
+            terminalreporter.write(whole.render(report, style) + self._rendered)
             if report.status and self._settings.mode != "warn":
                 terminalreporter.line("cuda-init-guard fails this run", red=True, bold=True)

@@ -126,6 +126,17 @@ def test_a_part_of_the_suite_lists_no_entry_as_unused(suite):
     assert len(suite.pytest(*arguments, ".").report["unused"]) == 1
 
 
+@pytest.mark.parametrize("runner", ["", "-n2"])
+def test_an_unused_entry_fails_the_run_if_its_module_was_collected(suite, runner):
+    arguments = FLAG, GPUS, f"{FLAG}-baseline=b.json", f"{FLAG}-fail-on-unused", *runner.split()
+    assert suite.pytest(*arguments, f"{FLAG}-update-baseline").status == 0
+    assert suite.pytest(*arguments).status == 0
+    suite.modules(test_a=PASSING, test_b=PASSING)
+    assert suite.pytest(*arguments).status == 1
+    (suite.folder / "test_a.py").unlink()
+    assert suite.pytest(*arguments).status == 0
+
+
 @pytest.mark.torch
 def test_a_conftest_that_imports_torch_before_naming_the_plugin_is_not_clean(project):
     conftest = f"import torch\npytest_plugins = [{PLUGIN!r}]"

@@ -8,6 +8,7 @@ from support import TESTS, load_toml, simulator_variables
 
 CASES = load_toml(TESTS / "cases/cases.toml")
 ENVIRONMENTS = {"2.3": "torch23", "2.14": "torch214"}
+COMPUTING = {"PYTHONPATH": str(TESTS / "programs/computing")}
 
 
 def needing(case):
@@ -24,7 +25,7 @@ def test_case(project, loopback_only, name):
     gpus = simulator_variables(",".join(["9.0"] * case["gpus"])) if case["gpus"] else {}
 
     command = *loopback_only, project.interpreter, "main.py"
-    unguarded = project.call(*command, env=gpus)
+    unguarded = project.call(*command, env=gpus and gpus | COMPUTING)
     result = project.run("--simulate-gpus", case["gpus"], *case.get("flags", ()), command=command)
 
     assert case["unguarded"] in unguarded.out + unguarded.err

@@ -589,7 +589,8 @@ CHOOSE = "torch.cuda.set_device(rank)"
 SUM = "dist.all_reduce(torch.ones(1, device='cuda'))"
 SAVE_IN_THREAD = (
     "import torch.distributed.checkpoint as saving; "
-    "saving.async_save({str(os.getpid()): torch.ones(1, device='cuda')}, checkpoint_id='saved').result()"
+    "state = {str(os.getpid()): torch.ones(1, device='cuda')}; "
+    "saving.async_save(state, checkpoint_id='saved').result()"
 )
 MODEL = (
     "import accelerate; model = torch.nn.Linear(1, 1); torch.save(model.state_dict(), f'{rank}')"

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.finding import DEFERRED, Finding, Site
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy import Policy, baseline, judge, update_baseline
+from cuda_init_guard._policy import Policy, baseline
 from cuda_init_guard._policy.patterns import Patterns
+from cuda_init_guard._policy.verdict import apply, judge, update_baseline
 from cuda_init_guard._settings import Settings, allow
 
 ENTRY = '{"rule": "early-init", "module": "a", "function": "f"}'
@@ -48,7 +49,7 @@ def test_a_baseline_accepts_moved_lines_and_fails_exactly_the_new_one(
     chance.shuffle(findings)
     for moved in findings:
         moved.culprit = moved.culprit._replace(line=chance.randrange(999))
-    assert Policy(Settings({"baseline": path})).apply(findings) == []
+    assert apply(Policy(Settings({"baseline": path})), findings) == []
     assert [f for f in findings if f.fails] == [new]
 
 
@@ -115,14 +116,14 @@ OLD = "a", 1, "X = probe()"
 def test_an_entry_accepts_a_culprit_only_by_its_ways(tmp_path, ways, new):
     policy, findings = policy_of(tmp_path, reached(OLD)), [reached(*ways, line=30)]
     for _ in range(2):  # Judging again changes nothing.
-        policy.apply(findings)
+        apply(policy, findings)
         assert [(s.module, s.line) for f in findings if f.fails for s in f.entries] == new
         assert sum(len(f.entries) for f in findings) == len(ways)
 
 
 def test_a_culprit_that_no_own_line_reached_fails_once_one_does(tmp_path):
     findings = [reached(), reached(OLD, line=2)]
-    policy_of(tmp_path, reached(), reached(line=2)).apply(findings)
+    apply(policy_of(tmp_path, reached(), reached(line=2)), findings)
     assert [found.fails for found in findings] == [False, True]
 
 

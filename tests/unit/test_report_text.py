@@ -11,8 +11,8 @@ from cuda_init_guard._model.finding import DEFERRED, Process
 from cuda_init_guard._model.placement import Holding, Seat
 from cuda_init_guard._model.report import Lane, Report
 from cuda_init_guard._model.touch import BEFORE_TESTS, FORBIDDEN, READS_COUNT, When
-from cuda_init_guard._policy import judge
-from cuda_init_guard._report import advice, github, text
+from cuda_init_guard._policy.verdict import judge
+from cuda_init_guard._report import advice, github, text, whole
 from cuda_init_guard._settings import Settings
 from samples import finding, site
 from support import TESTS, load_toml
@@ -39,7 +39,7 @@ def report(*findings, settings=(), **fields):
 
 
 def lines(made, **style):
-    return text.render(made, text.Style(**style)).splitlines()
+    return whole.render(made, text.Style(**style)).splitlines()
 
 
 def test_a_hundred_touches_below_one_import_are_one_short_block():
@@ -107,12 +107,12 @@ def test_where_only_harm_fails_the_hazards_get_one_line_and_a_healthy_job_none()
     healthy = report(*hazards, settings={"fail-on": "harm"})
     assert healthy.status == 0
     assert lines(healthy)[:-1] == ["hazards, which do not fail: 7 early touches from train.py:3"]
-    assert text.closing(healthy, text.PLAIN) == ""
+    assert whole.closing(healthy, text.PLAIN) == ""
     assert "::error" not in _report.render(healthy, "github")
     harm = finding("fork-after-init", level="warning")
     harmed = report(*hazards, harm, settings={"fail-on": "harm"})
     assert harmed.failing == [harm]
-    assert "1 warning, 7 hazards" in text.closing(harmed, text.PLAIN)
+    assert "1 warning, 7 hazards" in whole.closing(harmed, text.PLAIN)
 
 
 @FORMATS
@@ -239,7 +239,7 @@ def test_the_table_of_gpus_stays_short_and_keeps_the_harmed(gpus_a_host):
     assert "  And 112 more contexts: --verbose lists them all." in shown
     harmed = finding("stray-context", processes=[lanes[63].process])
     assert sum("rank 63  " in row for row in lines(report(harmed, lanes=lanes))) == 2
-    assert text.render(report(lanes=lanes), text.Style(verbose=True)).count("train.py:7") == 128
+    assert whole.render(report(lanes=lanes), text.Style(verbose=True)).count("train.py:7") == 128
 
 
 def test_what_the_simulator_substituted_is_one_line():

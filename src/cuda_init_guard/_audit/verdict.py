@@ -12,8 +12,8 @@ from cuda_init_guard._audit.journal import Writer
 from cuda_init_guard._audit.reader import Reader
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy import judge
-from cuda_init_guard._report import text
+from cuda_init_guard._policy.verdict import judge
+from cuda_init_guard._report import text, whole
 from cuda_init_guard._run import Run
 from cuda_init_guard._settings import Settings
 from cuda_init_guard._system import platform
@@ -71,7 +71,7 @@ def conclude(run: Run, settings: Settings, journal: Writer, patient: bool) -> in
     """Reports on the run whose top process this is, and returns its status."""
     try:
         report = judge(report_of(run, settings, journal, patient), settings)
-        say(text.closing(report, text.Style.of(error_stream())))
+        say(whole.closing(report, text.Style.of(error_stream())))
         if settings.wants_report:
             say(_report.publish(report, settings))  # Standard output is the program's.
         return report.status

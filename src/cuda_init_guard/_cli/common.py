@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from cuda_init_guard import _policy, _report
+from cuda_init_guard import _report
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._report import text
+from cuda_init_guard._policy.verdict import check_baseline, judge, update_baseline
+from cuda_init_guard._report import text, whole
 from cuda_init_guard._settings import Settings, load
 from cuda_init_guard._settings.options import OPTIONS, parse
 
@@ -29,7 +30,7 @@ def add_settings(parser: argparse.ArgumentParser, without: Iterable[str] = ()) -
 def load_settings(options: argparse.Namespace, *, production: bool = False) -> Settings:
     flags = {name: getattr(options, name.replace("-", "_"), None) for name in OPTIONS}
     settings = load(parse(flags, lambda name: f"--{name}"), production=production)
-    _policy.check_baseline(settings, options.update_baseline)
+    check_baseline(settings, options.update_baseline)
     return settings
 
 
@@ -37,8 +38,8 @@ def decide(
     report: Report, settings: Settings, options: argparse.Namespace, finished: bool = True
 ) -> Report:
     if options.update_baseline:
-        return _policy.update_baseline(report, settings, finished)
-    return _policy.judge(report, settings)
+        return update_baseline(report, settings, finished)
+    return judge(report, settings)
 
 
 def deliver(
@@ -49,7 +50,7 @@ def deliver(
     try:
         write(_report.publish(report, settings, verbose=options.verbose, stream=stream), stream)
     except SetupError:
-        sys.stderr.write(text.render(report, text.Style.of(sys.stderr)))  # Or it would be lost.
+        sys.stderr.write(whole.render(report, text.Style.of(sys.stderr)))  # Or it would be lost.
         raise
     if settings.output or settings.format != "text":  # The cause must reach the person too.
         style = text.Style.of(sys.stderr)

@@ -6,9 +6,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from cuda_init_guard import _policy
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._cli import check, common
+from cuda_init_guard._policy.verdict import update_baseline
 from cuda_init_guard._report import advice, repository, text, words
 from cuda_init_guard._settings import MAX_PYPROJECT_BYTES, pyproject, read_limited
 from cuda_init_guard._settings.options import OPTIONS
@@ -67,7 +67,7 @@ def execute(options: argparse.Namespace) -> int:
     new = _with_table(path, old, table)
     if (path.read_bytes() if path.exists() else b"") != old:
         raise SetupError(f"{path} changed during the check, so nothing was written")
-    _policy.update_baseline(report, settings.changed(baseline=str(baseline)))
+    update_baseline(report, settings.changed(baseline=str(baseline)))
     try:
         files.write(str(path), new)
     except BaseException:

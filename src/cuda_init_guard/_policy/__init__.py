@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cuda_init_guard._model.finding import BY_BASELINE, BY_PATTERN, IN_PROCESS, Finding
 from cuda_init_guard._rules import rule_of
 
 if TYPE_CHECKING:
     from cuda_init_guard._policy.baseline import Permits
-    from cuda_init_guard._policy.verdict import check_baseline, judge, update_baseline
     from cuda_init_guard._settings import Settings
-
-__all__ = ["Policy", "check_baseline", "judge", "update_baseline"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.verdict"), name)
 
 
 class Policy:
@@ -29,7 +19,9 @@ class Policy:
         self.settings = settings
         self._patterns = None
         if settings.allow:
-            self._patterns = import_module(f"{__name__}.patterns").Patterns(settings.allow)
+            from cuda_init_guard._policy.patterns import Patterns
+
+            self._patterns = Patterns(settings.allow)
         self.permits: Permits | None = None  # As the sightings so far have used them.
         if settings.baseline:
             from cuda_init_guard._policy import baseline
@@ -38,22 +30,13 @@ class Policy:
 
     def judge_one(self, finding: Finding) -> None:
         """Marks one sighting of a running process. Asking again gives the same answer."""
-        self._mark([finding], self.permits)
-
-    def apply(self, findings: list[Finding], modules: set[str] | None = None) -> list[str]:
-        """Marks all of a run's findings, and returns what matched none. `modules` have run."""
-        permits = self.permits and self.permits.afresh()
-        used = self._mark(findings, permits)
-        unused = [f"allow {pattern}" for pattern in self.settings.allow if pattern not in used]
-        if permits:
-            unused += import_module(f"{__name__}.verdict").settle(findings, permits, modules)
-        return unused
+        self.mark([finding], self.permits)
 
     def allows(self, finding: Finding) -> bool:
         """Whether it is accepted whatever the baseline says."""
         return finding.accepted_by in IN_PROCESS or bool(self._matching(finding))
 
-    def _mark(self, findings: list[Finding], permits: Permits | None) -> set[str]:
+    def mark(self, findings: list[Finding], permits: Permits | None) -> set[str]:
         """Returns the patterns that matched."""
         used, left = set(), []
         for finding in findings:

@@ -13,14 +13,21 @@ from cuda_init_guard._rules import RULES
 from cuda_init_guard._settings import Settings
 
 
-def settle(findings: list[Finding], permits: Permits, modules: Container[str] | None) -> list[str]:
-    """Returns the baseline's entries that matched none of these marked findings.
+def apply(
+    policy: Policy, findings: list[Finding], modules: Container[str] | None = None
+) -> list[str]:
+    """Marks all of a run's findings, and returns what matched none. `modules` have run.
 
     A finding that the baseline accepts by only some of its entries becomes two, in place: one with
     the new entries, and an accepted one with the rest.
     """
-    findings[:] = [part for finding in findings for part in _parts(finding, permits)]
-    return [f"{BY_BASELINE} {entry}" for entry in permits.unused(modules)]
+    permits = policy.permits and policy.permits.afresh()
+    used = policy.mark(findings, permits)
+    unused = [f"allow {pattern}" for pattern in policy.settings.allow if pattern not in used]
+    if permits:
+        findings[:] = [part for finding in findings for part in _parts(finding, permits)]
+        unused += [f"{BY_BASELINE} {entry}" for entry in permits.unused(modules)]
+    return unused
 
 
 def permits_for(policy: Policy, findings: list[Finding]) -> Permits | None:
@@ -43,7 +50,7 @@ def _parts(finding: Finding, permits: Permits) -> Iterator[Finding]:
 
 def judge(report: Report, settings: Settings, partial: bool = False) -> Report:
     """`partial` says that the run covered only some of what the policy is for."""
-    unused = Policy(settings).apply(report.findings, report.modules)
+    unused = apply(Policy(settings), report.findings, report.modules)
     # Where something went unchecked, an entry may match what was not seen.
     report.unused = [] if partial or report.gaps or report.cut_short else unused
     is_stale = any(entry.startswith(BY_BASELINE) for entry in report.unused)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from cuda_init_guard._model.finding import Finding, Process
 from cuda_init_guard._model.report import Report
+from cuda_init_guard._policy import verdict
 from cuda_init_guard._process.findings import PRINTED, Findings
 from cuda_init_guard._rules.merge import Merger
 from cuda_init_guard._run import Run
@@ -17,13 +18,13 @@ def merged(own: Findings) -> list[Finding]:
     merger, process = Merger(), Process(host(), os.getpid(), own.conditions()["rank"])
     for finding, count in own.sightings():
         merger.add(finding, process, count)
-    own.policy().apply(findings := merger.findings())
+    verdict.apply(own.policy(), findings := merger.findings())
     return findings
 
 
 def sum_up(run: Run, own: Findings | None) -> None:
     """The last words of a run that is only watched, and in which a finding was printed."""
-    from cuda_init_guard._report import text
+    from cuda_init_guard._report import text, whole
 
     style, elsewhere = text.Style.of(error_stream()), set()
     with suppress(OSError):
@@ -37,4 +38,4 @@ def sum_up(run: Run, own: Findings | None) -> None:
     if own:
         unknown = {"torch": None, "simulation": None, "gpus": machine_gpus(), "processes": 1}
         conditions = unknown | own.conditions() | {"fail_on": own.settings.fail_on}
-        say(text.closing(Report(conditions, merged(own), own.notes), style))
+        say(whole.closing(Report(conditions, merged(own), own.notes), style))

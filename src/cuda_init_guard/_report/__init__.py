@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 def render(report: Report, form: str, style: text.Style = text.PLAIN) -> str:
     if form == "text":
-        return text.render(report, style)
+        from cuda_init_guard._report import whole
+
+        return whole.render(report, style)
     return str(import_module(f"{__name__}.{form}").render(report))
 
 
@@ -31,7 +33,9 @@ def publish(
 
         files.append(summary, github.summary(report))
     if settings.format == "html":
-        import_module(f"{__name__}.html").stamp(report)
+        from cuda_init_guard._report import html
+
+        html.stamp(report)
     if not settings.output:
         return render(report, settings.format, text.Style.of(stream or sys.stdout, verbose=verbose))
     files.write(settings.output, render(report, settings.format, text.Style(verbose=verbose)))

@@ -6,19 +6,13 @@ import os
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterator
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._report import advice, groups
 from cuda_init_guard._report.advice import printable
 from cuda_init_guard._report.groups import Group, Node, place
 from cuda_init_guard._rules import rule_of
-
-if TYPE_CHECKING:
-    from cuda_init_guard._model.report import Report
-
-__all__ = ["PLAIN", "Style", "block", "brief", "closing", "printable", "render"]
 
 _MOST_ROWS, _LABEL_COLUMN, _CULPRIT_SOURCE = 11, 66, 48
 _NO_LINE = "(--precise, or `check`, names the line)"
@@ -74,14 +68,6 @@ class Style(NamedTuple):
 
 
 PLAIN = Style()
-
-
-def render(report: Report, style: Style) -> str:
-    return str(import_module(f"{__package__}.whole").render(report, style))
-
-
-def closing(report: Report, style: Style) -> str:
-    return str(import_module(f"{__package__}.whole").closing(report, style))
 
 
 def brief(finding: Finding, style: Style = PLAIN) -> str:

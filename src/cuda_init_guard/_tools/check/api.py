@@ -13,7 +13,7 @@ from typing import Any
 from cuda_init_guard._base import SetupError
 from cuda_init_guard._model.finding import Finding
 from cuda_init_guard._model.report import Report
-from cuda_init_guard._policy import check_baseline, judge
+from cuda_init_guard._policy.verdict import check_baseline, judge
 from cuda_init_guard._report import words
 from cuda_init_guard._run import QUIET
 from cuda_init_guard._settings import Settings, load
@@ -28,7 +28,7 @@ from cuda_init_guard._tools.check.runner import Runner
 
 TIMEOUT = 120.0
 # The processes only record. Policy is applied to the merged findings, by the caller.
-WATCHING = ("until", "simulate-gpus", "simulate-capability", "shield", "precise")
+WATCHING = ("until", "simulate-gpus", "simulate-capability", "simulate-memory", "shield", "precise")
 
 
 @contextmanager

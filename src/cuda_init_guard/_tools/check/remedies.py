@@ -10,7 +10,7 @@ from typing import Any
 from cuda_init_guard._model.finding import SHIELDED, Finding
 from cuda_init_guard._model.report import Remedy, Report
 from cuda_init_guard._model.touch import CACHES_COUNT, POISONS_FORK, STARTS_DRIVER
-from cuda_init_guard._policy import judge
+from cuda_init_guard._policy.verdict import judge
 from cuda_init_guard._rules import rule_of
 from cuda_init_guard._rules.early import when_in_words
 from cuda_init_guard._settings import SWITCH, Settings, variable
