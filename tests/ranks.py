@@ -10,6 +10,7 @@ def work(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(RANKS))
     {}
 RANKS = 2
+together = torch.multiprocessing.get_context("fork").Barrier(RANKS)
 torch.multiprocessing.start_processes(work, nprocs=RANKS, start_method="fork")
 print("works")
 """  # noqa: E501

@@ -313,15 +313,25 @@ def test_a_default_device_that_follows_into_a_loaders_worker(patient):
 def test_uwsgi(patient, loopback_only):
     project = patient.project
     shutil.copytree(TESTS / "cases/uwsgi_loads_in_master", project.folder, dirs_exist_ok=True)
-    project.modules(app=f"import gpu\ngpu.count()\n{APP.replace('app', 'serve')}")
+    project.modules(
+        app="""
+        import contextlib, gpu
+        gpu.count()
+        def serve(_, respond):
+            respond("200 OK", [])
+            with contextlib.suppress(RuntimeError):
+                return [b"%d GPUs" % gpu.count()]
+            return [b"none"]
+        """
+    )
     patient.edit("main", "time.sleep(8)", "time.sleep(1)")
     command = *loopback_only, project.interpreter, "main.py"
     harmed = project.run(*SIMULATED, "--fail-on=harm", command=command)
-    assert harmed.status == 1
+    assert (harmed.status, "answer: none" in harmed.out) == (1, True)
     patient.is_advised(harmed)
     patient.edit("main", '"--master",', '"--master", "--lazy-apps",')
     cured = project.run(*SIMULATED, "--fail-on=harm", command=command)
-    assert (cured.status, "answer:" in cured.out) == (0, True)
+    assert (cured.status, "answer: 4 GPUs" in cured.out) == (0, True)
 
 
 @pytest.mark.cuda_build
@@ -583,7 +593,7 @@ def test_keeping_a_rank_on_its_own_gpu(patient, kind):
     patient.is_cured()
 
 
-ONLY_OWN = "assert held() == [rank]"
+ONLY_OWN = "together.wait(); assert held() == [rank]"  # The first rank to fail ends the others.
 OWN_LIST = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank); rank = 0; torch.cuda.set_device(0)"
 CHOOSE = "torch.cuda.set_device(rank)"
 SUM = "dist.all_reduce(torch.ones(1, device='cuda'))"

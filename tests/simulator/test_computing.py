@@ -154,6 +154,29 @@ def test_threads_and_other_libraries(project):
     assert (by_cupy, by_torch) == ("cudaErrorNotSupported: operation not supported", "CuPy")
 
 
+ENDS_WITH_BACKWARD = """
+import os, time, torch
+class SlowToEnd:
+    def __del__(self, sleep=time.sleep): sleep(0.05)
+def give_way(_): os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+for _ in range(6):
+    if not os.fork():
+        slow, weight = SlowToEnd(), torch.ones(1, device="cuda", requires_grad=True)
+        weight.register_hook(give_way)
+        (weight * 2).sum().backward()
+        break
+    print(os.wait()[1], flush=True)
+"""
+
+
+@pytest.mark.cuda_build
+def test_a_program_may_end_while_autograds_thread_still_tidies_up(project):
+    project.use("torch214").modules(main=ENDS_WITH_BACKWARD)
+    simulated = {"CUDA_INIT_GUARD": "warn", "CUDA_INIT_GUARD_SIMULATE_GPUS": "1"}
+    assert project.python("main.py", env=simulated).out.split() == ["0"] * 6
+
+
 @pytest.mark.corpus
 def test_jax_opens_its_contexts(project):
     code = """

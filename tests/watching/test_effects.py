@@ -57,7 +57,8 @@ def show():
     print(inspect.signature(Lane), inspect.signature(torch.cuda.Stream.__new__))
     for thing in (torch.Generator, torch.cuda.Stream, torch.Tensor.pin_memory):
         print(pickle.loads(pickle.dumps(thing)) is thing, copy.copy(thing) is thing, thing.__name__)
-    print(torch.jit.script(noise)(torch.ones(1), generator))
+    if hasattr(torch.jit, "script"):  # Not on Python 3.15.
+        print(torch.jit.script(noise)(torch.ones(1), generator))
     print(torch.compile(capturing, backend="eager")(torch.ones(1)))
     print(dict(torch._dynamo.utils.counters["stats"]))
     try:

@@ -5,4 +5,4 @@ import torch
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(2 * rank)
 stages = [torch.empty(8, device=f"cuda:{2 * rank + step}") for step in (0, 1)]
-print("rank", rank, "holds", [gpu for gpu in range(4) if torch._C._cuda_hasPrimaryContext(gpu)])
+print(f"rank {rank} holds {[gpu for gpu in range(4) if torch._C._cuda_hasPrimaryContext(gpu)]}")

@@ -1,8 +1,13 @@
 """Decides when each stand-in is installed, so that a program pays only for what it uses."""
 
+import atexit
+import re
 import sys
 import threading
+import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from cuda_init_guard._simulate import substitutions
@@ -12,6 +17,8 @@ from cuda_init_guard._simulate.compute import operator, replace, torch, wrap
 _ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
 _INDICES = ("aten::tril_indices", "aten::triu_indices")
 _NCCL_CLASSES = {"ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy"}
+_RUNNING = re.compile(rb"\(pt_\w+\) [RD] ")  # A thread of torch's, in /proc.
+_LONGEST_WAIT = 5.0  # Seconds. A daemon thread may keep them at work.
 
 _lock = threading.RLock()
 _computing = threading.Event()
@@ -52,7 +59,20 @@ def _first_tensor(name: str, *args: Any, **kwargs: Any) -> Any:
         _replace_operators()
         while _until_first_tensor:
             _until_first_tensor.pop().reset()
+            atexit.register(_let_threads_finish)
     return operator(name)(*args, **kwargs)
+
+
+def _let_threads_finish() -> None:
+    """Autograd's and gloo's threads free Python's objects after they have handed a result over.
+
+    One that still asks for the GIL when Python shuts down aborts the process.
+    """
+    deadline = time.monotonic() + _LONGEST_WAIT
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            while time.monotonic() < deadline and _RUNNING.search((thread / "stat").read_bytes()):
+                time.sleep(0.001)
 
 
 def _indices(name: str, *args: Any, device: Any, **kwargs: Any) -> Any:
