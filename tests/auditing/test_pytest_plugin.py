@@ -122,18 +122,18 @@ def test_a_part_of_the_suite_lists_no_entry_as_unused(suite):
     assert (
         "was not written" in suite.pytest(*arguments, "test_b.py", f"{FLAG}-update-baseline").notes
     )
-    suite.modules(test_a=PASSING)
+    suite.modules(backend="")
     assert len(suite.pytest(*arguments, ".").report["unused"]) == 1
 
 
 @pytest.mark.parametrize("runner", ["", "-n2"])
-def test_an_unused_entry_fails_the_run_if_its_module_was_collected(suite, runner):
+def test_an_unused_entry_fails_the_run_if_its_module_was_imported(suite, runner):
     arguments = FLAG, GPUS, f"{FLAG}-baseline=b.json", f"{FLAG}-fail-on-unused", *runner.split()
     assert suite.pytest(*arguments, f"{FLAG}-update-baseline").status == 0
     assert suite.pytest(*arguments).status == 0
-    suite.modules(test_a=PASSING, test_b=PASSING)
+    suite.modules(backend="")
     assert suite.pytest(*arguments).status == 1
-    (suite.folder / "test_a.py").unlink()
+    suite.modules(test_a=PASSING)
     assert suite.pytest(*arguments).status == 0
 
 

@@ -30,7 +30,8 @@ def test_links_lead_somewhere():
         target = page.parent / file if file else page
         assert target.exists(), (page.name, link)
         text = target.read_text("utf-8") if anchor else ""
-        headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+        titles = re.findall(r"(?m)^#+ (.*)", text.lower())
+        headings = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
         assert not anchor or anchor in headings, (page.name, link)
 
 

@@ -74,4 +74,7 @@ def test_a_finding_survives_the_journal(tmp_path_factory, written):
     reader = Reader()
     reader.read_folder(folder)
     [read] = reader.report().findings
-    assert replace(read, processes=[], fingerprint="") == written
+    assert read.beyond_shield >= written.beyond_shield  # Merging may learn that it is.
+    assert (
+        replace(read, processes=[], fingerprint="", beyond_shield=written.beyond_shield) == written
+    )
