@@ -123,6 +123,16 @@ def test_a_rule_of_a_later_release_is_shown_and_fails(project, journal):
     assert result.sites() == ["later-rule backend.py:1"]
 
 
+def test_a_stored_journal_of_version_3_opens_whole(project):
+    result = project.merge(TESTS / "stored/v3/journal")
+    assert (result.status, result.report["complete"]) == (1, True)
+    assert [(f["rule"], f["culprit"]["line"]) for f in result.findings] == [("stray-context", 29)]
+    held = [(c["gpu"], c["rank"], c["opened_at"]["line"]) for c in result.report["contexts"]]
+    assert held == [(0, 0, 12), (0, 1, 29), (1, 1, 12)]
+    assert {context["peak_memory"] for context in result.report["contexts"]} == {2 << 20}
+    assert result.report["substitutions"] == ["NCCL over gloo"]
+
+
 def test_a_stored_journal_of_version_2_opens_whole(project):
     result = project.merge(TESTS / "stored/v2/journal")
     assert (result.status, result.report["complete"]) == (1, True)

@@ -80,7 +80,7 @@ def _verdict(report: Report) -> Markup:
         f"header.{_tone(report)}",
         tag("p.tool", " \N{MIDDLE DOT} ".join(filter(None, facts))),
         tag("h1", _title(report)),
-        tag("p", words.summary(report)),
+        tag("p", words.summary(report).removeprefix(f"{_title(report)}: ")),
         tag("p.command", tag("code", command)) if command else "",
     )
     gaps = [_gap(label, gap) for label, gap in _unseen(report)]
