@@ -27,7 +27,7 @@ def test_library(project, entry, flags):
     ("name", "remedy", "verdict"),
     [
         ("trainer", "make torchao unimportable (uninstall it)", "fixes"),
-        ("bitsandbytes", "set PYTORCH_NVML_BASED_CUDA_CHECK=1", "helps"),
+        ("bitsandbytes", "set PYTORCH_NVML_BASED_CUDA_CHECK=1", "no-effect"),
         ("tvm-ffi", "set TVM_FFI_DISABLE_TORCH_C_DLPACK=1", "fixes"),
     ],
 )

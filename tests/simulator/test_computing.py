@@ -181,6 +181,7 @@ def test_a_program_may_end_while_autograds_thread_still_tidies_up(project):
 def test_jax_opens_its_contexts(project):
     code = """
         import listener, jax
+        jax._src.hardware_utils.has_visible_nvidia_gpu = lambda: True  # It looks in /dev.
         try: jax.devices()
         except RuntimeError: print("failed")
         """
