@@ -43,6 +43,7 @@ class Libraries:
         self._wiring: tuple[object, ...] = ()
         self._watching = self._learning = True
         self._torch_came_first = False
+        self._is_simulated = is_simulated()  # Kept, since each import asks.
 
     # Loading.
 
@@ -78,7 +79,7 @@ class Libraries:
 
     def imported(self, name: str, where: Callable[[], Stack] | None) -> None:
         """`where` is None for a module that has no file, or that failed to load."""
-        if where and is_simulated():
+        if where and self._is_simulated:
             self._safely(self._prepare_simulation, name)
         if name in ANCHORS and name not in self.watched and name in sys.modules:
             self._safely(self._watch, name)
@@ -109,6 +110,7 @@ class Libraries:
 
     def prepare(self) -> None:
         """Loads the shield once it is asked for. That is too slow for `switch`, under its lock."""
+        self._is_simulated = is_simulated()  # A second install() may have asked for that, too.
         if not self.shield and self.watched and self._judge.shields:
             from cuda_init_guard._process.shielding import Shielding
 

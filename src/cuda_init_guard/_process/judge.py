@@ -112,9 +112,12 @@ class Judge:
         for frame in frames_from(sys._getframe(1)) if self._depth.count else ():
             if frame.f_code is _AS_ONE_TOUCH:
                 return True
-            is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+            # Most frames cannot be a handler's, and that is much quicker to tell.
+            is_known = str(frame.f_globals.get("__name__")).startswith(("torch.", "importlib."))
             is_ours = frame.f_code.co_filename.startswith(GUARD_FOLDER)
-            if not (is_torchs or is_ours) and is_handler(frame):
+            if not (is_known or is_ours or frame.f_code.co_name == "<module>") and is_handler(
+                frame
+            ):
                 break
         return False
 

@@ -36,6 +36,7 @@ class ImportWatch:
         self._before = before
         self._after = after
         self._replacements: list[Replacement] = []
+        self._just_locked = ""  # Both helpers see most modules start. One report is enough.
         # Thread -> the threads that already ran when its outermost import began.
         self.under_way: dict[int, set[int]] = {}
 
@@ -83,6 +84,7 @@ class ImportWatch:
             def __enter__(self) -> None:
                 if self._watched:
                     watch._before(self._name, False)
+                    watch._just_locked = self._name
                 older = set(sys._current_frames()) if self._outermost else None
                 thread = get_ident()
                 # Last, so that no signal handler can raise with the lock taken.
@@ -92,6 +94,7 @@ class ImportWatch:
 
             def __exit__(self, *error: object) -> None:
                 self._lock.__exit__(*error)
+                watch._just_locked = ""
                 if self._outermost:
                     watch.under_way.pop(get_ident(), None)
                 if watch.installed and (self._watched or self._name in _AWAITED):
@@ -127,7 +130,9 @@ class ImportWatch:
             return None
         if not isinstance(name, str) or not _is_watched(name):
             return None
-        self._before(name, function is not exec)
+        if function is not exec or name != self._just_locked:
+            self._before(name, function is not exec)
+        self._just_locked = ""
         return name, str(file)
 
     def _leaving(self, name: str, file: str) -> None:
