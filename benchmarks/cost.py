@@ -26,7 +26,7 @@ def column(project, gpus):
         return in_turn(run(python, code), run(python, code, **ARMED), rounds)
 
     torch = python_of("torch214")
-    pairs = armed(torch, "import torchvision", ROUNDS)
+    pairs = armed(torch, "import torchvision", 3 * ROUNDS)  # Its limit is the closest.
     yield f"{ratio(pairs)}, {extra_memory(pairs)}"
     pairs = armed(torch, "import probes", ROUNDS)
     assert "to change" in pairs[0][1].output
@@ -51,7 +51,7 @@ def rows(project):
     limits = {
         "armed, `import torchvision`": "1.03x, +5 MB",
         "armed, `import torch` and 12 findings, printed": "1.05x",
-        "`current_device()` after the window closes": "1.02x",
+        "`current_device()` once the engine has started": "1.02x",
         "100,000 touches from one line, against a thousand": "constant",
     }
     columns = [column(project, gpus) for gpus in WITHOUT_AND_WITH_GPUS]

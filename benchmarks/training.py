@@ -1,4 +1,4 @@
-"""What the guard costs a training step once the window has closed, and what `precise` costs."""
+"""What the guard costs a training step once the engine has started, and what `precise` costs."""
 
 import json
 from contextlib import redirect_stdout
