@@ -1,6 +1,8 @@
 """Whose line is the culprit, the entry and each hop between them."""
 
 import os
+import tokenize
+from unittest import mock
 
 import pytest
 
@@ -44,6 +46,21 @@ def test_a_rule_can_see_through_a_module():
 
 def test_a_private_call_gets_the_name_of_the_public_one_around_it():
     assert blame(own("app"), TORCH, call="torch.cuda._lazy_init").call == "torch.cuda.get_rng_state"
+
+
+def test_a_source_file_is_read_once_until_it_is_edited(tmp_path):
+    file = tmp_path / "app.py"
+
+    def sources():
+        frames = (Frame(str(file), line, "<module>", "app") for line in (1, 2, 3))
+        return [blame(frame).culprit.source for frame in frames]
+
+    with mock.patch("tokenize.open", wraps=tokenize.open) as opened:
+        file.write_text("one()\ntwo()\n")
+        assert (sources(), opened.call_count) == (["one()", "two()", ""], 1)
+        file.write_text("edited()\n")
+        os.utime(file, (0, 0))  # Two quick writes can get the same time.
+        assert (sources(), opened.call_count) == (["edited()", "", ""], 2)
 
 
 @pytest.mark.parametrize(

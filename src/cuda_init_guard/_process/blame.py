@@ -4,7 +4,8 @@ import linecache
 import os
 import sys
 import tokenize
-from itertools import groupby, islice, takewhile
+from functools import lru_cache
+from itertools import groupby, takewhile
 
 from cuda_init_guard._model.finding import Finding, Site
 from cuda_init_guard._model.touch import BY_NAME, IN_FUNCTION, Incident, Touch
@@ -142,11 +143,17 @@ def _source(file: str, line: int) -> str:
     if not (line and os.access(file, os.R_OK)):
         return linecache.getline(file, line) if line else ""
     try:
-        with tokenize.open(file) as lines:
-            return next(islice(lines, line - 1, None), "")
+        return "".join(_lines(file, os.stat(file).st_mtime_ns)[line - 1 : line])
     except (OSError, ValueError, SyntaxError) as error:
         pass_on_interruption(error)
         return ""
+
+
+@lru_cache(maxsize=16)
+def _lines(file: str, _modified: int) -> list[str]:
+    """A file may hold many findings, and may be edited and reloaded between two of them."""
+    with tokenize.open(file) as source:
+        return source.readlines()
 
 
 def _bootstrap_frames(stack: Stack) -> int:
