@@ -94,26 +94,52 @@ def test_a_stale_list_explains_an_invalid_device(rehearse):
     assert "invalid device ordinal" in rehearse(source).err
 
 
+def rank_0_first(line):
+    """A rank's error makes the launcher stop the others, wherever they are."""
+    return ["if rank: together.wait()", line, "together.wait()"]
+
+
 @WITH_TORCH
 @pytest.mark.parametrize(
-    ("lines", "variables"),
+    ("lines", "variables", "gpus"),
     [
-        (["torch.cuda.set_device(0)  # culprit: shared-gpu", "join()"], {}),
-        (["torch.cuda.set_device(4 * rank)  # culprit: invalid-device"], {}),
-        (["torch.empty(1, device=4 * rank)  # culprit: invalid-device"], {}),
-        (["torch.cuda.mem_get_info()  # culprit: stray-context", SET], {}),
+        (["torch.cuda.set_device(0)  # culprit: shared-gpu", "join()"], {}, [0, 0]),
+        (rank_0_first("torch.cuda.set_device(4 * rank)  # culprit: invalid-device"), {}, [0]),
+        (rank_0_first("torch.empty(1, device=4 * rank)  # culprit: invalid-device"), {}, [0]),
+        (["torch.cuda.mem_get_info()  # culprit: stray-context", SET], {}, [0, 0, 1]),
         (
             ["os.environ['CUDA_VISIBLE_DEVICES'] = '0,1'  # culprit: escaped-device-list", SET],
             {"CUDA_VISIBLE_DEVICES": "2,3"},
+            [0, 1],
         ),
     ],
     ids=["shared", "invalid-choice", "invalid-tensor", "stray", "escaped"],
 )
-def test_on_a_driver_that_can_only_be_asked(project, rehearse, lines, variables):
+def test_on_a_driver_that_can_only_be_asked(project, rehearse, lines, variables, gpus):
     variables = unannounced_driver(project) | variables
     result = rehearse(job(*lines), "--precise", env=variables)
     assert result.report["conditions"]["simulation"] is None
-    assert {gpu for gpu, *_ in table(result)} <= {0, 1}
+    assert [gpu for gpu, *_ in table(result)] == gpus
+
+
+@pytest.mark.parametrize("driver", ["simulated", "asked"])
+def test_a_rank_that_is_killed_at_any_moment_leaves_whole_rows(project, driver):
+    rank = "import os; os.environ['RANK'] = '5'"
+    project.modules(main="\n".join([CU_INIT, rank, OPEN.format(0), OPEN.format(1)]))
+    flags, variables = SIMULATED, {}
+    if driver == "asked":
+        flags, variables = ["--precise"], unannounced_driver(project)
+    project.run(*flags, "--journal=journals", env=variables | {"CUDA_VISIBLE_DEVICES": "2,3"})
+    [journal] = project.folder.glob("journals/*.jsonl")
+    records, tables = journal.read_bytes().splitlines(keepends=True), set()
+    for written in range(1, len(records) + 1):
+        journal.write_bytes(b"".join(records[:written]))
+        result = project.merge("journals")
+        numbers = [number for entry in result.report["cards"] for number in entry["cards"]]
+        assert numbers == [number for _, number, *_ in table(result)]
+        tables.add(tuple(table(result)))
+    first, second = (2, 0, "rank", 5), (3, 1, "rank", 5)
+    assert tables == {(), (first,), (first, second)}
 
 
 @pytest.mark.parametrize("mode", ["warn", "fail"])

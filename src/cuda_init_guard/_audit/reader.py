@@ -173,6 +173,7 @@ class Reader:
                     self._torn(path, number)
         finally:
             process = Process(account.host, account.pid, rank)
+            gpus = [held.gpu for held in seat.holdings] if seat else gpus
             for key, finding in findings.items():
                 self._merger.add(finding, process, counts.get(key, 1))
             if (

@@ -310,7 +310,6 @@ class Judge:
 
     def opened(self, gpu: int, touch: Touch) -> None:
         self.history.opened(gpu, touch)
-        self.findings.learn(cards=sorted(self.history.contexts))  # The journal's name for them.
         if self.placing or len(self.history.contexts) > 1:
             self._placing().trace_back(touch)
         self.placed()
@@ -324,7 +323,10 @@ class Judge:
         place = placing.look(final=final, ask_driver=ask_driver)
         placing.wait_for_end(lambda: self.safely(self.placed, True))
         if audit and (seat := placing.seat(place)):
+            # A launcher may kill it between any two records, so each follows what explains it.
+            self.findings.learn()  # Its rank.
             audit.journal.seat(seat)
+            self.findings.learn(cards=[held.gpu for held in seat.holdings])
             placing.follow_threads()
         self.ask(CONTEXT, "placed", self.history, place)
 
